@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from measureformer import studies
-from measureformer.studies._approximation_task import TARGETS, Mixtures, image_of_samples, mean_w1
+from measureformer.studies._approximation._task import TARGETS, Mixtures, image_of_samples, mean_w1
 
 
 @pytest.fixture(scope="module")

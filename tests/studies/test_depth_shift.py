@@ -7,8 +7,8 @@ import pytest
 import measureformer as mf
 from measureformer import studies, tasks, training
 from measureformer.core import Embedding
-from measureformer.studies import _depth_shift
-from measureformer.studies._depth_shift_cell import _risk
+from measureformer.studies._depth_shift import _study as _depth_shift
+from measureformer.studies._depth_shift._cell import _risk
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from measureformer import control, studies
-from measureformer.studies._optimal_control_tasks import TinyTask
+from measureformer.studies._optimal_control._tasks import TinyTask
 from tests.control import reference
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import measureformer as mf
 from measureformer import studies
-from measureformer.studies._probe_sample import sample
+from measureformer.studies._probe._sample import sample
 
 
 def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
@@ -24,7 +24,7 @@ def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
 
 
 def test_cross_attention_is_probed_on_both_sides(monkeypatch):
-    monkeypatch.setattr("measureformer.studies._probe_measure._SEARCH_WEIGHTS", 0)
+    monkeypatch.setattr("measureformer.studies._probe._measure._SEARCH_WEIGHTS", 0)
     rng = np.random.default_rng(0)
     mu, eta = mf.Measure(rng.normal(size=(8, 3))), mf.Measure(rng.normal(size=(8, 2)))
     report = studies.probe(mu, queries=eta, depth=1, heads=1)

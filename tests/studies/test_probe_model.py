@@ -11,11 +11,11 @@ import pytest
 import measureformer as mf
 from measureformer import studies
 from measureformer.io._pretrained import tokenize
-from measureformer.studies import _probe_model
-from measureformer.studies._probe_model import probe_layers
-from measureformer.studies._probe_model_attention import sink
-from measureformer.studies._probe_model_blocks import subsets
-from measureformer.studies._probe_model_page import Input, sections
+from measureformer.studies._probe_model import _study as _probe_model
+from measureformer.studies._probe_model._attention import sink
+from measureformer.studies._probe_model._blocks import subsets
+from measureformer.studies._probe_model._page import Input, sections
+from measureformer.studies._probe_model._study import probe_layers
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "pretrained"

@@ -6,8 +6,8 @@ import pytest
 
 import measureformer as mf
 from measureformer import probes, studies
-from measureformer.studies import _smoothness
-from measureformer.studies._smoothness_inputs import adversarial, attention_map, fingerprint
+from measureformer.studies._smoothness import _study as _smoothness
+from measureformer.studies._smoothness._inputs import adversarial, attention_map, fingerprint
 
 TINY = Path(__file__).parents[1] / "data" / "pretrained"
 

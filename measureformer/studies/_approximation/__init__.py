@@ -1,0 +1,1 @@
+"""The approximation study."""

@@ -1,0 +1,1 @@
+"""The main report, on a pretrained model."""

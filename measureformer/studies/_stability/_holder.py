@@ -1,0 +1,158 @@
+"""The Hölder exponent of one attention layer, and LayerNorm's jump."""
+
+import dataclasses
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from measureformer import bounds, probes
+from measureformer.core import Attention, Measure, Norm, Residual
+from measureformer.results import Claim, Section, Table
+from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
+from measureformer.results._progress import track
+from measureformer.studies._cells import Cells
+from measureformer.studies._stability._part import Part
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FAMILIES = {1: "A = −κ, d = 1", 3: "A = κ uvᵀ, d = 3"}
+_EPS = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The values of κ, the families by their dimension, and the search's effort."""
+
+    kappas: tuple[float, ...]
+    dims: tuple[int, ...]
+    steps: int
+
+
+def exponents(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+    """Compare the exponent that a blind search finds with the sharp one and the paper's."""
+    runs = []
+    cases = [(dim, kappa) for dim in settings.dims for kappa in settings.kappas]
+    for index, (dim, kappa) in enumerate(track(cases, "Hölder exponents")):
+        search = functools.partial(_search, jax.random.fold_in(key, index), dim, kappa, settings)
+        runs.append(cells.get("holder", [settings, seed, dim, kappa], search))
+    claim = Claim.check(
+        "holder-exponent-error",
+        "A search that does not know the layer finds the sharp exponent (largest error over κ).",
+        np.max(np.abs([np.float64(run["found"]) - run["sharp"] for run in runs])),
+        high=0.05,
+    )
+    table = Table(
+        ["layer", "κ", "fitted", "sharp, proven", "Theorem 3.4", "log of the least mass"],
+        [
+            [
+                _FAMILIES[run["dim"]],
+                *(run[name] for name in ("kappa", "found", "sharp", "paper", "least_log_mass")),
+            ]
+            for run in runs
+        ],
+    )
+    text = (
+        "Each layer is x + attention with V = I, on SG(2, 1), so κ = |A|. In three dimensions u "
+        "and v are orthogonal and drawn at random. The search only calls the layer. Every ratio "
+        "behind a fitted exponent is witnessed by a pair of three-atom measures.\n\n"
+        "The sharp curve is this project's own result: every smaller exponent is proven. A fit at "
+        "finite distances can fall slightly on either side of it."
+    )
+    return Part(runs, [claim], Section("Hölder exponent", text, table, _exponent_figure(runs)))
+
+
+def layer_norm(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+    """Send two point masses towards the origin from opposite sides."""
+    results = cells.get(
+        "layernorm",
+        [settings, seed],
+        lambda: {"zero": _norm(key, 0.0, settings), "usual": _norm(key, _EPS, settings)},
+    )
+    zero, usual = results["zero"], results["usual"]
+    proven = math.exp(bounds.log_lipschitz(Norm(jnp.ones(4), eps=_EPS), radius=1.0))
+    largest = float(np.max(np.divide(usual["outputs"], usual["inputs"])))
+    claims = [
+        Claim.check(
+            "layernorm-exponent",
+            "At eps = 0 LayerNorm is discontinuous: the search finds a Hölder exponent of 0.",
+            zero["exponent"],
+            low=-0.05,
+            high=0.05,
+        ),
+        Claim.check(
+            "layernorm-bound-ratio",
+            "At eps = 1e-5 it attains its proven constant 1/√eps (witnessed / proven).",
+            largest / proven,
+            low=0.99,
+            high=1,
+        ),
+    ]
+    figure, (ax,) = panels()
+    ax.loglog(zero["inputs"], zero["outputs"], "s-", color=REFERENCE, label="witnessed, eps = 0")
+    ax.loglog(
+        usual["inputs"], usual["outputs"], "o", color=WITNESSED, label="witnessed, eps = 1e-5"
+    )
+    distances = np.array(usual["inputs"])
+    ax.loglog(distances, proven * distances, color=PROVEN, label="proven, eps = 1e-5")
+    ax.set(xlabel="W1 between inputs", ylabel="W1 between outputs")
+    ax.legend(frameon=False)
+    text = (
+        "Two point masses in 4 dimensions approach the origin from opposite sides. At eps = 0 "
+        "their images stay 2√d = 4 apart, so no modulus of continuity exists. Any eps > 0 makes "
+        f"the layer Lipschitz, with the constant 1/√eps: {proven:.1f} at the usual 1e-5."
+    )
+    table = Table(
+        ["eps", "fitted Hölder exponent"], [[0, zero["exponent"]], [_EPS, usual["exponent"]]]
+    )
+    return Part(results, claims, Section("LayerNorm", text, table, figure))
+
+
+def _layer(A: Any) -> Residual:
+    return Residual(Attention.from_matrices(A, np.eye(len(A))))
+
+
+def _search(key: jax.Array, dim: int, kappa: float, settings: Settings) -> dict[str, Any]:
+    turn, key = jax.random.split(key)
+    basis = np.linalg.qr(np.asarray(jax.random.normal(turn, (3, 3)), float)).Q
+    layer = _layer([[-kappa]] if dim == 1 else kappa * np.outer(basis[0], basis[1]))
+    found = probes.holder(key, layer, dim=dim, beta=1.0, steps=settings.steps)
+    return {
+        "dim": dim,
+        "kappa": kappa,
+        "found": found.exponent,
+        "interval": found.interval,
+        "sharp": bounds.holder_exponent(layer, beta=1.0),
+        "paper": bounds.holder_exponent(layer, beta=1.0, method="paper"),
+        "least_log_mass": min(np.asarray(mu.log_weights).min() for mu, _ in found.pairs),
+    }
+
+
+def _norm(key: jax.Array, eps: float, settings: Settings) -> dict[str, Any]:
+    norm, direction = Norm(jnp.ones(4), eps=eps), np.array([[1.0, -1.0, 1.0, -1.0]]) / 2
+    pairs = [(Measure(h * direction), Measure(-h * direction)) for h in np.logspace(-8, 0, 9)]
+    fit = probes.modulus(norm, pairs)
+    found = probes.holder(key, norm, dim=4, beta=1.0, steps=settings.steps)
+    return {"eps": eps, "inputs": fit.x, "outputs": fit.y, "exponent": found.exponent}
+
+
+def _exponent_figure(runs: list[dict[str, Any]]) -> "Figure":
+    figure, (ax,) = panels(width=5.4)
+    kappas = np.linspace(0.2, 3.1, 60)
+    layers = [_layer([[-kappa]]) for kappa in kappas]
+    sharp = [bounds.holder_exponent(layer, beta=1.0) for layer in layers]
+    paper = [bounds.holder_exponent(layer, beta=1.0, method="paper") for layer in layers]
+    ax.plot(kappas, sharp, color=PROVEN, label="proven and sharp")
+    ax.plot(kappas, paper, "--", color=PROVEN, label="proven, Theorem 3.4")
+    for (dim, family), marker in zip(_FAMILIES.items(), "o+", strict=True):
+        points = [(run["kappa"], run["found"]) for run in runs if run["dim"] == dim]
+        if points:
+            style: dict[str, Any] = {"color": FITTED, "markersize": 9, "fillstyle": "none"}
+            ax.plot(*np.array(points, float).T, marker, label=f"fitted, {family}", **style)
+    ax.set(xlabel="κ = |A| β", ylabel="Hölder exponent")
+    ax.legend(frameon=False)
+    return figure
