@@ -4,33 +4,47 @@ A `Measure` is a weighted point cloud, and a `Layer` maps one measure to another
 how far a layer's output can move, and `probes` finds pairs that move it.
 """
 
-from measureformer import bounds, control, probes, results, sampling, tasks, training
-from measureformer.core import (
-    MLP,
-    Attention,
-    Cross,
-    Embedding,
-    Layer,
-    Linear,
-    Measure,
-    Norm,
-    PatchEmbedding,
-    RelativeBias,
-    Residual,
-    Rotary,
-    Sum,
-    TiedHead,
-    TokenModel,
-    Transformer,
-    mix,
-    shard,
-    stack,
-    static,
-)
-from measureformer.io import from_flax, from_pretrained, load, read, save, to_flax
-from measureformer.kernels import attend
-from measureformer.results import Claim, Report
-from measureformer.transport import Bracket, sinkhorn, sliced_w1, w1
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from measureformer import (
+        bounds,
+        control,
+        probes,
+        reasoning,
+        results,
+        sampling,
+        studies,
+        tasks,
+        training,
+    )
+    from measureformer.core import (
+        MLP,
+        Attention,
+        Cross,
+        Embedding,
+        Layer,
+        Linear,
+        Measure,
+        Norm,
+        PatchEmbedding,
+        RelativeBias,
+        Residual,
+        Rotary,
+        Sum,
+        TiedHead,
+        TokenModel,
+        Transformer,
+        mix,
+        shard,
+        stack,
+        static,
+    )
+    from measureformer.io import from_flax, from_pretrained, load, read, save, to_flax
+    from measureformer.kernels import attend
+    from measureformer.results import Claim, Report
+    from measureformer.transport import Bracket, sinkhorn, sliced_w1, w1
 
 __version__ = "0.1.0"
 
@@ -63,6 +77,7 @@ __all__ = [
     "mix",
     "probes",
     "read",
+    "reasoning",
     "results",
     "sampling",
     "save",
@@ -71,8 +86,27 @@ __all__ = [
     "sliced_w1",
     "stack",
     "static",
+    "studies",
     "tasks",
     "to_flax",
     "training",
     "w1",
 ]
+
+# These rooms lend their names to the top level. The other names above are rooms themselves.
+_FLAT_ROOMS = ("core", "kernels", "results", "transport", "io")
+
+# A room is imported on first use (PEP 562). Type checkers see the imports above instead.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in (*__all__, *_FLAT_ROOMS):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        rooms = (importlib.import_module(f"{__name__}.{room}") for room in _FLAT_ROOMS)
+        globals()[name] = next(getattr(room, name) for room in rooms if name in room.__all__)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

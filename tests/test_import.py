@@ -1,13 +1,19 @@
+import ast
 import subprocess
 import sys
+from pathlib import Path
 
-SCRIPT = """
+import pytest
+
+import measureformer as mf
+
+EVERY_ROOM = """
 import sys
 import jax
 from jax._src import xla_bridge
 
 before = dict(jax.config.values)
-import measureformer
+from measureformer import *
 
 heavy = {"ott", "ot", "flax", "optax", "orbax", "diffrax", "matplotlib", "torch", "rich", "jinja2"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
@@ -15,7 +21,42 @@ assert not xla_bridge.backends_are_initialized()
 assert before.items() <= jax.config.values.items()
 """
 
+HELP = """
+import contextlib, sys
+from measureformer.cli import main
 
-def test_importing_starts_no_backend_and_loads_nothing_heavy():
-    result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+for command in [], ["probe"], ["w1"], ["study"]:
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+rooms = {name.split(".")[1] for name in sys.modules if name.startswith("measureformer.")}
+assert rooms == {"cli"}, rooms
+assert not {"jax", "numpy"} & set(sys.modules)
+"""
+
+
+def run(script):
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_no_room_starts_a_backend_or_loads_anything_heavy():
+    run(EVERY_ROOM)
+
+
+def test_the_package_and_its_help_load_neither_jax_nor_a_room():
+    assert run(HELP).count("usage: measureformer") == 4
+
+
+def test_type_checkers_and_programs_see_the_same_names():
+    tree = ast.parse(Path(mf.__file__).read_text())
+    guarded = next(node for node in tree.body if isinstance(node, ast.If))
+    declared = {}
+    exec(ast.unparse(ast.Module(guarded.body, [])), {}, declared)
+    assert declared == {name: getattr(mf, name) for name in mf.__all__}
+    assert declared.keys() <= set(dir(mf))
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="no attribute 'Section'"):
+        mf.Section  # noqa: B018

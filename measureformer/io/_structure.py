@@ -6,6 +6,7 @@ A node is a JSON scalar, `{"array": name, "crc32": sum}`, `{"tuple": [...]}`, `{
 
 import dataclasses
 import functools
+import importlib
 import types
 import typing
 import zlib
@@ -96,13 +97,22 @@ def _stored(value: Any) -> dict[str, Any]:
     }
 
 
-def _instance(tag: str, fields: dict[str, Any], where: str) -> Frozen:
+def _class(tag: str, where: str) -> type[Frozen]:
+    # A class registers its tag when its room is imported, and rooms are imported on first use.
+    package = importlib.import_module("measureformer")
+    for name in package.__all__:
+        if tag not in TAGS:
+            getattr(package, name)
     if tag not in TAGS:
         raise ValueError(
             f"no class has the tag {tag[:80]!r} of {where}. Import the module that defines it "
             "before loading, or upgrade measureformer."
         )
-    cls = TAGS[tag]
+    return TAGS[tag]
+
+
+def _instance(tag: str, fields: dict[str, Any], where: str) -> Frozen:
+    cls = _class(tag, where)
     declared = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     if unknown := sorted(fields.keys() - declared.keys()):
         raise ValueError(
@@ -140,7 +150,9 @@ def _construct(cls: Any, fields: dict[str, Any]) -> Frozen:
     )
     # Normalising again would change the last bits.
     is_normalised = np.allclose(checked.log_weights, fields["log_weights"], atol=1e-3)
-    return checked.replace(log_weights=fields["log_weights"]) if is_normalised else checked
+    is_wide = checked.log_weights.dtype == fields["log_weights"].dtype
+    keep = is_wide and is_normalised
+    return checked.replace(log_weights=fields["log_weights"]) if keep else checked
 
 
 _annotations = functools.cache(typing.get_type_hints)
