@@ -1,4 +1,7 @@
-"""The `measureformer` command: parse, call one public function, print."""
+"""The `measureformer` command: parse, call one public function, print.
+
+JAX and the other rooms are imported only once a command runs, so that `--help` answers at once.
+"""
 
 from measureformer.cli._main import main
 

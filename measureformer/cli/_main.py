@@ -1,5 +1,6 @@
 """Parse the command line, and turn a user's mistake into one message."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any
 
 import tyro
 
+from measureformer.cli._output import tell
 from measureformer.cli._probe import probe
 from measureformer.cli._study import study
 from measureformer.cli._w1 import w1
@@ -14,6 +16,8 @@ from measureformer.cli._w1 import w1
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 2 for a user's mistake, or 130 for Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a token's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _notice
@@ -28,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                     tyro.conf.DisallowNone,
                 ),
             )
-    except (ValueError, OSError, ImportError) as error:
-        print(f"measureformer: {_explain(error)}", file=sys.stderr)
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        tell(f"measureformer: {_explain(error)}")
         return 2
     except KeyboardInterrupt:
         print("measureformer: interrupted. Earlier results are as they were.", file=sys.stderr)
@@ -38,10 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _explain(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory. Use fewer points or tokens, or a smaller model."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return str(error)
 
 
 def _notice(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"notice: {message}", file=sys.stderr)
+    tell(f"notice: {message}")

@@ -1,26 +1,27 @@
 """The `probe` command."""
 
+from __future__ import annotations
+
 import codecs
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-import jax
-import numpy as np
+from tyro.conf import arg
 
 import measureformer as mf
-from measureformer import studies
-from measureformer.cli._files import Tables, deliver, given, require_seed
-from measureformer.probes._distance import atoms
+from measureformer.cli._flags import given, refuse, require_seed
+from measureformer.cli._output import deliver
+from measureformer.cli._tables import Tables
 
 _MAX_TEXT_BYTES = 16 * 2**20
 
 
 def probe(
-    points: Path | None = None,
+    points: Annotated[Path | None, arg(metavar="POINTS")] = None,
     /,
     *,
-    queries: Path | None = None,
+    queries: Annotated[Path | None, arg(metavar="POINTS")] = None,
     model: str | None = None,
     text: Path | None = None,
     image: Path | None = None,
@@ -28,7 +29,7 @@ def probe(
     heads: int | None = None,
     standardize: bool = False,
     max_tokens: int | None = None,
-    layers: tuple[int, ...] | None = None,
+    layers: Annotated[tuple[int, ...] | None, arg(metavar="INT ...")] = None,
     seed: int = 0,
     out: Path = Path("reports/probe"),
     json: bool = False,
@@ -54,56 +55,51 @@ def probe(
     """
     require_seed(seed)
     shape = given(depth=depth, heads=heads)
+    reading = given(standardize=standardize, **dataclasses.asdict(tables))
     if model is not None:
-        _refuse(shape, "describes the random model, so it does not go with --model")
+        refuse(shape, "describes the random model, so it does not go with --model")
     if points is None and queries is None:
-        _refuse(given(standardize=standardize or None), "needs a point file")
-    is_checkpoint = model is not None and (Path(model).is_file() or model.endswith(".safetensors"))
+        refuse(reading, "needs a point file")
 
     def on_tokens(model: str) -> mf.Report:
-        _refuse(given(queries=queries), "needs POINTS as its context")
+        refuse(given(queries=queries), "needs POINTS as its context")
         words = None if text is None else _read_text(text)
-        return studies.probe_model(
+        return mf.studies.probe_model(
             model, text=words, image=image, max_tokens=max_tokens, layers=layers, seed=seed
         )
 
     def on_points() -> mf.Report:
-        _refuse(
+        refuse(
             given(text=text, image=image, max_tokens=max_tokens, layers=layers),
             "needs --model with a Hugging Face name or folder, and no point file",
         )
-        mu, eta = (path and _read_points(path, tables, standardize) for path in (points, queries))
-        layer = None if model is None else _read_layer(model, is_checkpoint)
-        return studies.probe(mu, queries=eta, model=layer, seed=seed, **shape)  # type: ignore[arg-type]
+        mu, eta = (
+            None if path is None else tables.read(path, standardize=standardize)
+            for path in (points, queries)
+        )
+        layer = None if model is None else _read_layer(model)
+        return mf.studies.probe(mu, queries=eta, model=layer, seed=seed, **shape)
 
     def run() -> mf.Report:
-        report = on_points() if model is None or is_checkpoint or points else on_tokens(model)
+        if model is None or points is not None or _is_checkpoint(model):
+            report = on_points()
+        else:
+            report = on_tokens(model)
         inputs = given(points=points, queries=queries, model=model, text=text, image=image)
-        inputs |= given(standardize=standardize or None, **dataclasses.asdict(tables))
-        return dataclasses.replace(report, config=report.config | inputs)
+        return dataclasses.replace(report, config=report.config | inputs | reading)
 
     deliver(run, out, json=json)
 
 
-def _refuse(flags: dict[str, Any], why: str) -> None:
-    for name in flags:
-        raise ValueError(f"--{name.replace('_', '-')} {why}.")
+def _is_checkpoint(name: str) -> bool:
+    path = Path(name)
+    return path.is_file() or (path.suffix == ".safetensors" and not path.is_dir())
 
 
-def _read_points(path: Path, tables: Tables, standardize: bool) -> mf.Measure:
-    if not standardize:
-        return tables.read(path)
-    # Centring in float64 keeps the digits of coordinates that share a large offset.
-    with jax.enable_x64(True):
-        mu = tables.read(path)
-    points, weights = atoms(mu)
-    points = points - weights @ points
-    spread = np.sqrt(weights @ points**2)
-    constant = np.ptp(points[weights > 0], axis=0) == 0
-    return mf.Measure(np.where(constant, 0, points / np.where(constant, 1, spread)), weights)
+def _read_layer(name: str) -> mf.Layer:
+    import jax
 
-
-def _read_layer(name: str, is_checkpoint: bool) -> mf.Layer:
+    is_checkpoint = _is_checkpoint(name)
     with jax.enable_x64(is_checkpoint):
         model = mf.load(name) if is_checkpoint else mf.from_pretrained(name)
     layer = model.body if isinstance(model, mf.TokenModel) else model
@@ -113,10 +109,9 @@ def _read_layer(name: str, is_checkpoint: bool) -> mf.Layer:
 
 
 def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        content = file.read(_MAX_TEXT_BYTES + 1)
-    if len(content) > _MAX_TEXT_BYTES:
-        raise ValueError(f"{path} is larger than 16 MiB, the limit for a text; pass an excerpt.")
+    from measureformer.results._files import read_within
+
+    content = read_within(path, _MAX_TEXT_BYTES, "Pass an excerpt.")
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")

@@ -4,8 +4,9 @@ import inspect
 from pathlib import Path
 from typing import Literal
 
-from measureformer import studies
-from measureformer.cli._files import deliver, given, require_seed
+import measureformer as mf
+from measureformer.cli._flags import given, require_seed
+from measureformer.cli._output import deliver
 
 Name = Literal[
     "stability",
@@ -14,6 +15,7 @@ Name = Literal[
     "arithmetic",
     "search-shift",
     "depth-shift",
+    "latent-reasoning",
     "optimal-control",
     "gaussian-flow",
 ]
@@ -23,7 +25,7 @@ def study(
     name: Name,
     /,
     *,
-    scale: Literal["smoke", "default", "full"] = "default",
+    scale: Literal["smoke", "default", "full", "paper"] = "default",
     seed: int = 0,
     dim: int | None = None,
     layers: int | None = None,
@@ -36,6 +38,7 @@ def study(
     Args:
         name: The study.
         scale: smoke takes seconds, default up to ten minutes, and full makes the manual's figures.
+            latent-reasoning also has paper, the published configuration, for an accelerator.
         seed: Seeds everything random.
         dim: The models' width, in a study that lets it be chosen.
         layers: Their depth, likewise.
@@ -44,7 +47,7 @@ def study(
         json: Print the report as JSON, and nothing else.
     """
     require_seed(seed)
-    run = getattr(studies, name.replace("-", "_"))
+    run = getattr(mf.studies, name.replace("-", "_"))
     sizes = given(dim=dim, layers=layers, effort=effort)
     if unknown := sizes.keys() - inspect.signature(run).parameters.keys():
         raise ValueError(f"The {name} study has no --{min(unknown)} to set; leave it out.")

@@ -2,15 +2,22 @@
 
 from json import dumps
 from pathlib import Path
+from typing import Annotated
 
-import jax
+from tyro.conf import arg
 
 import measureformer as mf
-from measureformer.cli._files import Tables
+from measureformer.cli._tables import Tables
 
 
 def w1(
-    a: Path, b: Path, /, *, rtol: float = 1e-3, json: bool = False, tables: Tables = Tables()
+    a: Annotated[Path, arg(metavar="A")],
+    b: Annotated[Path, arg(metavar="B")],
+    /,
+    *,
+    rtol: float = 1e-3,
+    json: bool = False,
+    tables: Tables = Tables(),
 ) -> None:
     """Print proven bounds on the W1 distance between two point files.
 
@@ -21,6 +28,8 @@ def w1(
         json: Print the result as JSON.
         tables: How to read point files.
     """
+    import jax
+
     with jax.enable_x64(True):
         mu, nu = tables.read(a), tables.read(b)
         dims = mu.points.shape[1], nu.points.shape[1]
@@ -33,8 +42,6 @@ def w1(
     if json:
         print(dumps(result))
         return
+    bracket = (float(result[key]) for key in ("value", "lower", "upper"))
     width = "" if result["converged"] else f", wider than the {rtol:g} asked for"
-    print(
-        "W1 = {value:.6g}  (proven to lie in [{lower:.9g}, {upper:.9g}]".format(**result)
-        + f"{width})"
-    )
+    print("W1 = {:.6g}  (proven to lie in [{!r}, {!r}]{})".format(*bracket, width))

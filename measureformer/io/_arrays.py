@@ -41,6 +41,9 @@ def read_npz(data: bytes, request: Request) -> Cloud:
             f"it unpacks to more than the limit of {MAX_BYTES >> 20} MiB or {MAX_COLUMNS:,} "
             "arrays. Save the points alone, or a subsample."
         )
+    # zipfile unpacks other methods without a bound, whatever size the archive declares.
+    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+        raise ValueError("it is not compressed as NumPy does it. Save it with numpy.savez.")
 
     def load(j: int) -> np.ndarray:
         with _damage():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Layer, Measure, TokenModel
 from measureformer.core._pytree import Frozen, is_concrete
+from measureformer.io._dtypes import float_type
 from measureformer.io._structure import describe, rebuild, require_intact
 from measureformer.results._files import write_atomically
 
@@ -18,9 +19,10 @@ FORMAT = 1
 MAX_STRUCTURE = 2**23
 
 _FORMAT_KEY, _STRUCTURE_KEY = "measureformer.format", "measureformer.structure"
+_CHECKSUM_KEY = "measureformer.crc32"
 
 
-def save(path: str | os.PathLike[str], model: Layer | TokenModel | Measure) -> None:
+def save(path: str | os.PathLike[str], model: Any) -> None:
     """Write a model's structure and weights to one safetensors file, with no pickle.
 
     The file appears whole or not at all: if saving is interrupted, an older file at `path` stays.
@@ -28,7 +30,8 @@ def save(path: str | os.PathLike[str], model: Layer | TokenModel | Measure) -> N
     Args:
         path: The file. Missing folders are made.
         model: Any composition of the library's layers, and of your own that have a tag, as in
-            `class Centre(mf.Layer, tag="centre")`. A `Measure` can be saved too.
+            `class Centre(mf.Layer, tag="centre")`. A `TokenModel`, a `Reasoner` or a `Measure`
+            can be saved too.
 
     Raises:
         TypeError: Names a part that cannot be stored, such as a function or an untagged layer.
@@ -55,9 +58,12 @@ def save(path: str | os.PathLike[str], model: Layer | TokenModel | Measure) -> N
         # A file that would not load must not take the place of one that does.
         with jax.enable_x64(True):
             rebuild(_parse(structure), lambda name, _: jax.device_put(arrays[name]))
-        content = safetensors.numpy.save(
-            arrays, {_FORMAT_KEY: str(FORMAT), _STRUCTURE_KEY: structure}
-        )
+        metadata = {
+            _FORMAT_KEY: str(FORMAT),
+            _STRUCTURE_KEY: structure,
+            _CHECKSUM_KEY: _checksum(structure),
+        }
+        content = safetensors.numpy.save(arrays, metadata)
     except (ValueError, safetensors.SafetensorError) as error:
         raise ValueError(f"Cannot save {path}: {error}") from error
     write_atomically(path, content)
@@ -79,12 +85,11 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None) -> Any:
     """
     import safetensors
 
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype must be a floating type, such as float32, but got {dtype}.")
+    dtype = None if dtype is None else float_type(dtype)
     try:
         _require_safetensors(Path(path))
         with safetensors.safe_open(path, "numpy") as file:
-            return _read(file, jnp.result_type(float) if dtype is float else dtype)
+            return _read(file, dtype)
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"Cannot load {path}: it is truncated or damaged ({error}). Copy or save it again."
@@ -138,7 +143,14 @@ def _structure(metadata: dict[str, str]) -> str:
             f"it has format {metadata[_FORMAT_KEY][:20]!r}, and this release reads format "
             f"{FORMAT}. Upgrade measureformer to open files from a newer one."
         )
-    return metadata.get(_STRUCTURE_KEY, "")
+    structure = metadata.get(_STRUCTURE_KEY, "")
+    if _CHECKSUM_KEY in metadata and metadata[_CHECKSUM_KEY] != _checksum(structure):
+        raise ValueError("its structure fails its checksum. Copy or save the file again.")
+    return structure
+
+
+def _checksum(structure: str) -> str:
+    return str(zlib.crc32(structure.encode()))
 
 
 def _parse(structure: str) -> Any:
@@ -153,7 +165,10 @@ def _parse(structure: str) -> Any:
 def _to_jax(array: np.ndarray, dtype: Any) -> jax.Array:
     is_float = jnp.issubdtype(array.dtype, jnp.inexact)
     if dtype is not None and jnp.issubdtype(array.dtype, jnp.floating):
-        array = array.astype(dtype, copy=False)
+        with np.errstate(over="ignore"):
+            stored, array = array, array.astype(dtype, copy=False)
+        if (np.isinf(array) & np.isfinite(stored)).any():
+            raise ValueError(f"a weight is too large for {dtype}. Ask for a wider dtype.")
     native = jax.dtypes.canonicalize_dtype(array.dtype)
     if native != array.dtype and (is_float or not np.array_equal(array.astype(native), array)):
         raise ValueError(

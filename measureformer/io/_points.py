@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from measureformer.core import Measure
 from measureformer.io._arrays import read_npy, read_npz
 from measureformer.io._columns import MAX_BYTES, Cloud, Request
 from measureformer.io._text import read_text
+from measureformer.results._files import read_within
 
 
 def read(
@@ -59,8 +59,12 @@ def read(
     delimiter = "\t" if delimiter in (r"\t", "tab") else delimiter
     _check_options(columns, weights, delimiter, decimal)
     request = Request(columns, weights)
+    data = read_within(
+        path, MAX_BYTES, "Save a subsample, or load the array yourself and call mf.Measure."
+    )
     try:
-        data = _contents(Path(path))
+        if not data:
+            raise ValueError("it is empty. Save the points again.")
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             cloud = read_npy(data, request)
         elif data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -86,21 +90,6 @@ def _check_options(
         raise ValueError(f"delimiter must be one character, such as ';', but got {delimiter!r}.")
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', but got {decimal!r}.")
-
-
-def _contents(path: Path) -> bytes:
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        # A pipe reports no size, so it is read up to the limit.
-        data = b"" if size > MAX_BYTES else file.read(size or MAX_BYTES + 1)
-    if max(size, len(data)) > MAX_BYTES:
-        raise ValueError(
-            f"it is larger than the limit of {MAX_BYTES >> 20} MiB. Save a subsample, or load the "
-            "array yourself and call mf.Measure."
-        )
-    if not data:
-        raise ValueError("it is empty. Save the points again.")
-    return data
 
 
 def _measure(cloud: Cloud, request: Request) -> Measure:

@@ -32,6 +32,7 @@ def read_text(
     if guessing and delimiter == ",":
         _require_two_columns(head, request)
     layout = find_layout(head, delimiter, header, request)
+    require_size(lines, len(layout.names))
     chosen, weights = choose(layout.names, layout.unfit, request)
     order = chosen if weights is None else [*chosen, weights]
     if decimal is None:

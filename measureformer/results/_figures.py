@@ -4,6 +4,8 @@ import io
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from measureformer.results._text import printable
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -34,7 +36,7 @@ def panels(
 
 def literal(text: str) -> str:
     """Escape a user's text, so that matplotlib does not read `$` in it as mathematics."""
-    return text.replace("$", r"\$")
+    return printable(text).replace("$", r"\$")
 
 
 def png(figure: "Figure") -> bytes:

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from measureformer.results._text import printable
+
 T = TypeVar("T")
 
 
@@ -30,7 +32,7 @@ def _task(label: str, total: int | None) -> Iterator[Any]:
         yield lambda: None
         return
     display = _display()
-    task = display.add_task(label, total=total)
+    task = display.add_task(printable(label), total=total)
     display.start()
     try:
         yield lambda: display.advance(task)

@@ -67,9 +67,9 @@ def _rich_table(title: str, table: Table) -> Any:
     from rich.table import Table as RichTable
     from rich.text import Text
 
-    result = RichTable(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD)
+    result = RichTable(title=Text(show(title), "bold"), title_justify="left", box=box.SIMPLE_HEAD)
     for column in table.columns:
-        result.add_column(Text(column), overflow="fold")
+        result.add_column(Text(show(column)), overflow="fold")
     for row in table.cells():
         result.add_row(*map(Text, row))
     return result

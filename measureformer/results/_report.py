@@ -13,7 +13,7 @@ import jax
 
 from measureformer.results import _render
 from measureformer.results._claim import Claim
-from measureformer.results._files import replacing
+from measureformer.results._files import read_within, write_together
 from measureformer.results._sections import Section
 from measureformer.results._serial import Result, plain
 
@@ -44,7 +44,7 @@ class Report(Result):
         config: What was run.
         results: What came out.
         claims: Statements checked against this run.
-        sections: The text, tables and figures of the page. The JSON does not hold them.
+        sections: The text, tables and figures of the page. They are kept in report.html alone.
         environment: Versions and device.
     """
 
@@ -79,34 +79,30 @@ class Report(Result):
         An earlier report there stays whole unless both new files could be written.
         """
         page = Path(directory) / "report.html"
-        with replacing(page.with_suffix(".json")) as data, replacing(page) as html:
-            data.write_text(self.to_json() + "\n", encoding="utf-8")
-            html.write_text(self.to_html(), encoding="utf-8", errors="replace")
+        texts = {page.with_suffix(".json"): self.to_json() + "\n", page: self.to_html()}
+        write_together({path: text.encode(errors="replace") for path, text in texts.items()})
         return page
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Report":
         """Read a report.json of at most 256 MiB, or the folder that holds one."""
         path = Path(path) / "report.json" if Path(path).is_dir() else Path(path)
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"{path} is larger than 256 MiB, the limit for a report.")
-        foreign = f"{path} is not a whole measureformer report; run the command again to remake it."
+        content = read_within(path, _MAX_BYTES, "Is it a report.json?")
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(content)
+            if data["format"] in range(1, FORMAT + 1):
+                return cls(**_checked(data))
             newer = data["format"] > FORMAT
-            if not newer:
-                fields = {key: data[key] for key in _KEYS}
-                fields["claims"] = [Claim(**claim) for claim in data["claims"]]
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise ValueError(foreign) from error
+        except (ValueError, KeyError, TypeError, RecursionError):
+            newer = False
         if newer:
             raise ValueError(
-                f"{path} has format {data['format']}, and this version reads up to {FORMAT}; "
+                f"{path} has format {data['format']}, and this release reads up to {FORMAT}; "
                 "upgrade measureformer."
             )
-        if not all(isinstance(fields[key], kind) for key, kind in _KEYS.items()):
-            raise ValueError(foreign)
-        return cls(**fields)
+        raise ValueError(
+            f"{path} is not a whole measureformer report; run the command again to remake it."
+        )
 
     def __repr__(self) -> str:
         return _render.text(self)
@@ -116,3 +112,14 @@ class Report(Result):
 
     def _repr_html_(self) -> str:
         return _render.page(self, standalone=False)
+
+
+def _checked(data: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of a stored report, or raise if it could not be printed and saved."""
+    if not all(isinstance(data[key], kind) for key, kind in _KEYS.items()):
+        raise TypeError("A part of the report has another type.")
+    claims = [Claim(**plain(claim)) for claim in data["claims"]]
+    for claim in claims:
+        if not (isinstance(claim.expected, dict | None) and isinstance(claim.holds, bool | None)):
+            raise TypeError("A claim has no range or no verdict.")
+    return {key: plain(data[key]) for key in _KEYS} | {"claims": claims}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from measureformer.results._serial import plain
+from measureformer.results._text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,8 +57,8 @@ def show(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(show, value))
     if isinstance(value, dict):
-        return ", ".join(f"{key}: {show(item)}" for key, item in value.items())
-    return str(value)
+        return ", ".join(f"{show(key)}: {show(item)}" for key, item in value.items())
+    return printable(str(value))
 
 
 def show_log(log_value: float) -> str:

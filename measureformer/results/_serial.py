@@ -1,6 +1,7 @@
-"""Results as plain, strict JSON data."""
+"""Results: how they print, and how they become plain, strict JSON data."""
 
 import dataclasses
+import html
 import math
 import os
 from collections.abc import Mapping
@@ -8,13 +9,35 @@ from typing import Any
 
 import numpy as np
 
+from measureformer.results._text import brief, format_call
+
 
 class Result:
-    """A mixin for the frozen dataclasses that functions return."""
+    """A mixin for the frozen dataclasses that functions return.
+
+    A result prints its fields briefly, and shows them as a table in a notebook. A field declared
+    with `repr=False` is not shown, and one with `metadata={"json": False}` is not in `to_dict`.
+    """
+
+    def __init_subclass__(cls) -> None:
+        # `dataclass` writes a repr of its own unless the class itself has one.
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as strict JSON data; see `Report` for numbers that are not finite."""
         return _fields(self)
+
+    def __repr__(self) -> str:
+        parts = [f"{name}={text}" for name, text in _shown(self).items()]
+        return format_call(type(self).__name__, parts)
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><th>{name}</th><td style="text-align: left; white-space: pre-wrap">'
+            f"{html.escape(text)}</td></tr>"
+            for name, text in _shown(self).items()
+        )
+        return f"<table><caption>{type(self).__name__}</caption>{rows}</table>"
 
 
 def plain(value: Any) -> Any:
@@ -42,6 +65,14 @@ def plain(value: Any) -> Any:
     if hasattr(value, "__array__"):
         return plain(np.asarray(value).tolist())
     raise TypeError(f"Cannot store a {type(value).__name__} as JSON; convert it to plain data.")
+
+
+def _shown(value: Any) -> dict[str, str]:
+    return {
+        field.name: brief(getattr(value, field.name))
+        for field in dataclasses.fields(value)
+        if field.repr and not field.name.startswith("_")
+    }
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -44,15 +44,15 @@ class Checkpoints:
         self._directory = Path(directory)
         self._run = run
         self._batch_at = batch_at
-        folder = self._directory.resolve() / "checkpoints"
-        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = self._directory.resolve() / "checkpoints"
+        self.folder.mkdir(parents=True, exist_ok=True)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1,
             step_prefix="step",
             enable_async_checkpointing=False,
             cleanup_tmp_directories=True,
         )
-        self._manager = ocp.CheckpointManager(folder, options=options)
+        self._manager = ocp.CheckpointManager(self.folder, options=options)
 
     def save(self, done: int, state: Any, losses: np.ndarray) -> None:
         """Replace the checkpoint with the state after `done` steps."""

@@ -14,7 +14,9 @@ import jax
 import numpy as np
 
 from measureformer.results._figures import axes
+from measureformer.results._files import require_writable
 from measureformer.results._progress import track
+from measureformer.results._serial import Result
 from measureformer.training._checkpoints import Checkpoints, digest
 
 if TYPE_CHECKING:
@@ -23,21 +25,17 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Fit:
+class Fit(Result):
     """The outcome of `fit`.
 
     Attributes:
-        model: The trained model.
+        model: The trained model. `to_dict` leaves it out.
         losses: `[steps]`, the loss on each step's batch before that step's update. A run that
             diverged shows here as infinities or NaN.
     """
 
-    model: Any
+    model: Any = dataclasses.field(repr=False, metadata={"json": False})
     losses: np.ndarray
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the losses as plain data, None where one is not finite. The model is left out."""
-        return {"losses": [float(loss) if np.isfinite(loss) else None for loss in self.losses]}
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the loss against the step."""
@@ -83,6 +81,7 @@ def fit(
     Raises:
         ValueError: If `directory` holds a run with another key, step count, initial model, data,
             loss or optimizer. The checkpoint is left as it is.
+        OSError: Before the first step, if `directory` cannot be written; or when the disk fills.
 
     Examples:
         >>> import jax, optax
@@ -117,6 +116,8 @@ def fit(
         }
         checkpoints = Checkpoints(directory, run, batch_at)
         done, state, losses = checkpoints.restore(state, losses)
+        if done < steps:
+            require_writable(checkpoints.folder)
 
     objective, saved_at = _ByIdentity(loss), time.monotonic()
     pending = []

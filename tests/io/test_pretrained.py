@@ -215,7 +215,7 @@ def test_hub_names_download_only_what_is_needed(monkeypatch):
 )
 def test_a_missing_extra_gives_the_command(monkeypatch, module, call):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[hub\]"'):
+    with pytest.raises(ImportError, match=r'pip install "measureformer\[hub\]"'):
         call()
 
 

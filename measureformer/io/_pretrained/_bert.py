@@ -13,10 +13,7 @@ def build(config: Config, weights: Weights) -> TokenModel:
     """Build the encoder. Task heads are left out, so the model returns hidden states."""
     config.require("position_embedding_type", "absolute")
     dim, eps = config.size("hidden_size"), config.number("layer_norm_eps", 1e-12)
-    heads = (
-        config.size("num_attention_heads"),
-        config.head_dim("hidden_size", "num_attention_heads"),
-    )
+    heads = config.heads("hidden_size", "num_attention_heads")
     hidden = config.size("intermediate_size")
     activation = config.activation("hidden_act", "gelu")
     causal = config.flag("is_decoder", False)

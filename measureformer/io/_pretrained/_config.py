@@ -46,8 +46,8 @@ class Config:
     def size(self, name: str, default: int | None = None) -> int:
         """Return a positive integer."""
         value = self.get(name, default)
-        if type(value) is not int or value < 1:
-            raise self.refusal(name, "it must be a positive integer")
+        if not _is_size(value):
+            raise self.refusal(name, "it must be a positive integer below 2^31")
         return value
 
     def pair(self, name: str, default: int) -> tuple[int, int]:
@@ -56,7 +56,7 @@ class Config:
         if isinstance(value, dict):
             value = [value.get("height"), value.get("width")]
         sides = value if isinstance(value, list) else [value, value]
-        if len(sides) != 2 or any(type(side) is not int or side < 1 for side in sides):
+        if len(sides) != 2 or not all(map(_is_size, sides)):
             raise self.refusal(name, "it must be a positive integer, or a height and a width")
         return sides[0], sides[1]
 
@@ -92,12 +92,12 @@ class Config:
             raise self.refusal(name, "it must be an object")
         return Config(values, f"{name} in {self._label}")
 
-    def head_dim(self, dim: str, heads: str) -> int:
-        """Return the quotient of two sizes, which must be exact."""
+    def heads(self, dim: str, heads: str) -> tuple[int, int]:
+        """Return the number of heads, and the share of the dimension that each takes."""
         quotient, rest = divmod(self.size(dim), self.size(heads))
         if rest:
             raise self.refusal(heads, f"it must divide {dim}, {self.size(dim)}")
-        return quotient
+        return self.size(heads), quotient
 
     def require(self, name: str, supported: Any) -> None:
         """Refuse any value but one."""
@@ -115,3 +115,7 @@ class Config:
         value = self._values.get(name)
         found = f"has no {name}" if value is None else f"sets {name} to {reprlib.repr(value)}"
         return ValueError(f"{self._label} {found}, but {reason}.")
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int and 0 < value < 2**31

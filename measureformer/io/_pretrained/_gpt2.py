@@ -12,7 +12,7 @@ def build(config: Config, weights: Weights) -> TokenModel:
     """Build the language model. Its weights are stored inputs first, like ours."""
     config.require("is_causal", True)
     dim, eps = config.size("n_embd"), config.number("layer_norm_epsilon", 1e-5)
-    heads = config.size("n_head"), config.head_dim("n_embd", "n_head")
+    heads = config.heads("n_embd", "n_head")
     hidden = config.size("n_inner", 4 * dim)
     activation = config.activation("activation_function", "gelu_new")
     scale = heads[1] ** -0.5 if config.flag("scale_attn_weights", True) else 1.0

@@ -3,11 +3,8 @@
 import os
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from measureformer.core import TokenModel
+from measureformer.io._dtypes import float_type
 from measureformer.io._pretrained import _bert, _gpt2, _llama, _vit
 from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._source import Source, read_json
@@ -35,7 +32,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dtype: Any = None
         ValueError: Names an architecture, a tensor or an option that is not supported.
         OSError: A file is missing or could not be downloaded.
     """
-    dtype = _float_type(dtype)
+    dtype = float_type(dtype)
     source = Source(name_or_folder)
     config = _config(source)
     family = config.choice("model_type", _FAMILIES)
@@ -55,17 +52,3 @@ def context_length(name_or_folder: str | os.PathLike[str]) -> int:
 
 def _config(source: Source) -> Config:
     return Config(read_json(source.require("config.json")))
-
-
-def _float_type(dtype: Any) -> np.dtype:
-    if dtype is None or dtype is float:
-        return jax.dtypes.canonicalize_dtype(float)
-    dtype = jnp.dtype(dtype)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype must be a floating type, such as float32, but got {dtype}.")
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise ValueError(
-            f"JAX would round {dtype} weights to float32. "
-            "Load and use the model inside `with jax.enable_x64(True):`."
-        )
-    return dtype

@@ -7,6 +7,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from measureformer.results._files import read_within
+
+_MAX_JSON_BYTES = 64 * 2**20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -19,7 +22,7 @@ class Source:
                 f"Expected a hub name or a folder, but got a {type(name_or_folder).__name__}."
             )
         self.name = os.fspath(name_or_folder)
-        path = Path(self.name).expanduser()
+        path = Path(os.path.expanduser(self.name))  # noqa: PTH111 (Path's raises on "~typo")
         self.folder = path if self.name and path.is_dir() else None
         if path.is_file():
             raise ValueError(
@@ -66,8 +69,9 @@ class Source:
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
+    text = read_within(path, _MAX_JSON_BYTES, "Fetch it again.")
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); fetch it again.") from error
     if not isinstance(content, dict):
@@ -81,6 +85,5 @@ def import_extra(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs {module}. Install it from measureformer's folder with: "
-            'pip install ".[hub]"'
+            f'{purpose} needs {module}. Install it with: pip install "measureformer[hub]"'
         ) from error

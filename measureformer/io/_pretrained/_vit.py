@@ -19,10 +19,7 @@ SKIPPED = r"embeddings\.mask_token|(pooler|decoder)\..*"
 def build(config: Config, weights: Weights) -> TokenModel:
     """Build the encoder, with its classifier if it has one. Row 0 then scores the classes."""
     dim, eps = config.size("hidden_size"), config.number("layer_norm_eps", 1e-12)
-    heads = (
-        config.size("num_attention_heads"),
-        config.head_dim("hidden_size", "num_attention_heads"),
-    )
+    heads = config.heads("hidden_size", "num_attention_heads")
     hidden = config.size("intermediate_size")
     activation = config.activation("hidden_act", "gelu")
     bias = config.flag("qkv_bias", True)

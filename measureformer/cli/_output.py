@@ -1,0 +1,37 @@
+"""What reaches the terminal and the output folder."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import measureformer as mf
+
+
+def tell(message: str) -> None:
+    """Print a message on stderr. A file's name or content in it cannot steer the terminal."""
+    from measureformer.results._text import printable
+
+    print(printable(message), file=sys.stderr)
+
+
+def deliver(run: Callable[[], mf.Report], directory: Path, *, json: bool) -> None:
+    """Check that the report can be saved, make it, print it and save it."""
+    from rich.console import Console
+
+    from measureformer.results._files import require_writable
+    from measureformer.results._text import printable
+
+    require_writable(directory, "report.json", "report.html")
+    report = run()
+    # Printing comes first, so that a disk that filled meanwhile does not take the result with it.
+    try:
+        if json:
+            print(report.to_json(), flush=True)
+        else:
+            Console(width=None if sys.stdout.isatty() else 120).print(report)
+    finally:
+        page = report.save(directory)
+    if not json:
+        print(printable(f"Wrote {page} and report.json."))

@@ -1,0 +1,59 @@
+"""The flags that say how to read point files."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+import measureformer as mf
+
+
+@dataclasses.dataclass(frozen=True)
+class Tables:
+    """How to read point files. Each is worked out from the file by default.
+
+    Attributes:
+        columns: The coordinates, as names or numbers from 0, with commas between: x,y.
+        weights: The column of weights, or "none" for equal weights.
+        delimiter: One character, or "tab".
+        decimal: The decimal mark.
+        header: Whether the first row names the columns.
+    """
+
+    columns: str | None = None
+    weights: str | None = None
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+    header: Literal["yes", "no"] | None = None
+
+    def read(self, path: Path, *, standardize: bool = False) -> mf.Measure:
+        """Read one point file, and on request give each column mean 0 and variance 1."""
+        import jax
+
+        if standardize:
+            # Centring in float64 keeps the digits of coordinates that share a large offset.
+            with jax.enable_x64(True):
+                mu = self.read(path)
+            return _standardized(mu)
+        return mf.read(
+            path,
+            columns=None if self.columns is None else [c.strip() for c in self.columns.split(",")],
+            weights=False if self.weights == "none" else self.weights,
+            delimiter=self.delimiter,
+            decimal=self.decimal,
+            header=None if self.header is None else self.header == "yes",
+        )
+
+
+def _standardized(mu: mf.Measure) -> mf.Measure:
+    import numpy as np
+
+    points, weights = np.asarray(mu.points), np.exp(np.asarray(mu.log_weights))
+    weights /= weights.sum()
+    # Scaling by a power of two is exact, and keeps the squares from overflowing.
+    points = np.ldexp(points, -np.frexp(np.abs(points).max(axis=0))[1])
+    points -= weights @ points
+    spread = np.sqrt(weights @ points**2)
+    constant = np.ptp(points[weights > 0], axis=0) == 0
+    return mf.Measure(np.where(constant, 0, points / np.where(constant, 1, spread)), weights)
