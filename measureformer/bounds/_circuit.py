@@ -107,8 +107,8 @@ def _leaves(layer: Any) -> Iterator[Layer]:
     elif callable(layer):
         name = getattr(layer, "__name__", type(layer).__name__)
         raise NotCovered(
-            f"No result covers {name}, which is not one of this library's layers. "
-            "Measure it with probes.lipschitz instead."
+            f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm and their "
+            "compositions. Measure it with probes.lipschitz instead."
         )
     else:
         raise TypeError(f"The model must be a Layer, but got {type(layer).__name__}.")

@@ -23,7 +23,7 @@ _SLACKS = 2.0 ** -np.arange(1, 13)
 _LOG_2 = math.log(2)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Modulus(Result):
     """Proven bounds on the W1 distance between outputs.
 

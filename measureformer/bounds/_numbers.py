@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from measureformer.core._numbers import require_numbers
 from measureformer.core._pytree import is_concrete
 
 # log 0 = -inf and overflow to inf are both meant: they stand for "no effect" and "no bound".
@@ -83,8 +84,7 @@ def as_number(
 ) -> float:
     """Return `value` as a float that is at least `least`, or above it if `strict`."""
     require_concrete(value, name)
-    if np.ndim(value) != 0 or isinstance(value, str) or value is None:
-        raise TypeError(f"{name} must be one number, but got {value!r}.")
+    require_numbers(**{name: value})
     number = float(value)
     in_range = number > least if strict else number >= least
     if not in_range or (math.isinf(number) and not infinite):

@@ -11,6 +11,7 @@ import numpy as np
 
 from measureformer.core._atoms import as_log_weights
 from measureformer.core._measure import Measure, require_measure
+from measureformer.core._numbers import require_numbers, require_positive
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._pytree import is_concrete
 from measureformer.sampling._moments import mean_and_root
@@ -51,6 +52,7 @@ def sphere(dim: int, radius: float = 1.0) -> Sampler:
 def cube(dim: int, low: float = 0.0, high: float = 1.0) -> Sampler:
     """Return a sampler of the uniform law on the cube [`low`, `high`]^`dim`."""
     require_sizes(dim=dim)
+    require_numbers(low=low, high=high)
     if is_concrete(low, high) and not -math.inf < low < high < math.inf:
         raise ValueError(f"A cube needs finite low < high, but got {low} and {high}.")
     return _sampler(_cube, low, high, dim=dim)
@@ -120,13 +122,6 @@ def empirical(mu: Measure) -> Sampler:
         return _resample(key, int(n), mu)
 
     return sample
-
-
-def require_positive(**numbers: Any) -> None:
-    """Raise unless each concrete argument is a finite number above zero."""
-    for name, number in numbers.items():
-        if np.ndim(number) != 0 or (is_concrete(number) and not 0 < number < math.inf):
-            raise ValueError(f"{name} must be a finite number above 0, but got {number!r}.")
 
 
 def _sampler(draw: Callable[..., jax.Array], *parameters: Any, dim: int | None = None) -> Sampler:

@@ -10,13 +10,14 @@ import numpy as np
 from measureformer.core._atoms import as_points
 from measureformer.core._measure import Measure, require_measure
 from measureformer.core._pointwise import require_sizes
-from measureformer.core._pytree import is_concrete
+from measureformer.core._pytree import is_concrete, keeps_float64
 
 _MAX_STEPS = 50
 _PAIRS_AT_ONCE = 2**17
 _FEW_DIMENSIONS = 16
 
 
+@keeps_float64
 def quantize(
     key: jax.Array, mu: Measure, size: int, *, keep: Any = (), features: Any = None
 ) -> Measure:

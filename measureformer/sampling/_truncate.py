@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from measureformer.core._measure import Measure, moved, require_measure
-from measureformer.sampling._laws import require_positive
+from measureformer.core._numbers import require_positive
+from measureformer.core._pytree import keeps_float64
 
 
+@keeps_float64
 def truncate(mu: Measure, radius: float) -> Measure:
     """Project every atom onto the ball |x| ≤ `radius`; weights and positions stay.
 

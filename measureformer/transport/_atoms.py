@@ -9,7 +9,10 @@ import numpy as np
 
 from measureformer.core import Measure
 from measureformer.core._measure import require_measure
+from measureformer.core._numbers import require_not_negative
 from measureformer.core._pytree import is_concrete
+
+BAD_POINT = "A point of positive weight is NaN or infinite; give it weight 0."
 
 
 class Atoms(NamedTuple):
@@ -20,32 +23,12 @@ class Atoms(NamedTuple):
     positions: Any  # [n, k], or None when they cost nothing
 
 
-def check_pair(mu: Measure, nu: Measure) -> None:
-    """Raises unless these are two single measures on one space."""
-    require_measure(mu, "mu")
-    require_measure(nu, "nu")
-    if mu.points.shape[1] != nu.points.shape[1]:
-        raise ValueError(
-            f"mu has points of dimension {mu.points.shape[1]} and nu of dimension "
-            f"{nu.points.shape[1]}; a distance needs both in one space."
-        )
-
-
-def check_scalar(name: str, value: Any, *, positive: bool = False) -> None:
-    """Raises unless `value` is one finite number that is not negative, as far as can be seen."""
-    if np.ndim(value) != 0 or isinstance(value, str) or value is None:
-        raise TypeError(f"{name} must be one number, but got {value!r}.")
-    if is_concrete(value) and (not 0 <= float(value) < np.inf or (positive and value == 0)):
-        rule = "positive" if positive else "not negative"
-        raise ValueError(f"{name} must be finite and {rule}, but got {value}.")
-
-
 def atoms_of(mu: Measure, nu: Measure, position_cost: Any) -> tuple[Atoms, Atoms]:
     """Both measures' arrays, with their positions if those have a cost."""
-    check_pair(mu, nu)
+    _check_pair(mu, nu)
     positioned = mu.positions is not None or nu.positions is not None
     if position_cost is not None:
-        check_scalar("position_cost", position_cost)
+        require_not_negative(position_cost=position_cost)
     elif positioned:
         raise ValueError(
             "These measures have positions, so say what moving one costs: position_cost=c gives "
@@ -110,3 +93,14 @@ def bucketed(atoms: Atoms) -> Atoms:
     size = len(atoms.points)
     step = max(32, 2 ** (size.bit_length() - 3))
     return atoms if size % step == 0 else pad(atoms, size + -size % step, np)
+
+
+def _check_pair(mu: Measure, nu: Measure) -> None:
+    """Raises unless these are two single measures on one space."""
+    require_measure(mu, "mu")
+    require_measure(nu, "nu")
+    if mu.points.shape[1] != nu.points.shape[1]:
+        raise ValueError(
+            f"mu has points of dimension {mu.points.shape[1]} and nu of dimension "
+            f"{nu.points.shape[1]}; a distance needs both in one space."
+        )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from measureformer.transport._atoms import BAD_POINT
+
 EPS = float(np.finfo(np.float64).eps)
 LONG_EPS = float(np.finfo(np.longdouble).eps)  # equals EPS where the platform has nothing wider
 
@@ -57,7 +59,7 @@ def cloud(points: Any, weights: Any, positions: Any = None) -> Cloud:
     whole = Cloud(points, np.asarray(positions, np.float64), mass, np.arange(len(mass)))
     support = whole.take(mass > 0)
     if not np.isfinite(support.points).all():
-        raise ValueError("A point of positive weight is NaN or infinite; give it weight 0.")
+        raise ValueError(BAD_POINT)
     return support.normalised()
 
 

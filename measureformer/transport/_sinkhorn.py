@@ -7,9 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from measureformer.core import Measure
-from measureformer.core._pytree import is_concrete
+from measureformer.core._numbers import require_positive
+from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport import _sums
-from measureformer.transport._atoms import Atoms, atoms_of, cast, check_scalar, working_dtype
+from measureformer.transport._atoms import (
+    BAD_POINT,
+    Atoms,
+    atoms_of,
+    cast,
+    working_dtype,
+)
 from measureformer.transport._costs import Costs, Tile
 from measureformer.transport._layout import Placement, placement_of, with_costs
 from measureformer.transport._stages import ott_iterations
@@ -37,6 +44,7 @@ def sinkhorn(
 def sinkhorn(
     mu: Measure, nu: Measure, *, epsilon: Any = ..., with_converged: Literal[True]
 ) -> tuple[jax.Array, jax.Array]: ...
+@keeps_float64
 def sinkhorn(mu: Measure, nu: Measure, *, epsilon: Any = None, with_converged: bool = False) -> Any:
     """Return the Sinkhorn divergence with Euclidean cost, by ott-jax: a loss, and not a distance.
 
@@ -63,11 +71,11 @@ def sinkhorn(mu: Measure, nu: Measure, *, epsilon: Any = None, with_converged: b
     x, y = atoms_of(mu, nu, 0.0)
     dtype = working_dtype(x, y)
     if epsilon is not None:
-        check_scalar("epsilon", epsilon, positive=True)
+        require_positive(epsilon=epsilon)
         epsilon = jnp.asarray(epsilon, dtype)
     value, converged = _compiled(placement_of(mu, nu), cast(x, dtype), cast(y, dtype), epsilon)
     if is_concrete(value) and jnp.isnan(value):
-        raise ValueError("A point of positive weight is NaN or infinite; give it weight 0.")
+        raise ValueError(BAD_POINT)
     return (value, converged) if with_converged else value
 
 

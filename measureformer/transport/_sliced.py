@@ -1,17 +1,20 @@
 """W1 along random lines."""
 
 import functools
-import operator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from measureformer.core import Measure
-from measureformer.transport._atoms import Atoms, atoms_of, cast, working_dtype
+from measureformer.core._pointwise import require_sizes
+from measureformer.core._pytree import is_concrete, keeps_float64
+from measureformer.transport._atoms import BAD_POINT, Atoms, atoms_of, cast, working_dtype
 
 _BATCH = 16  # directions sorted at a time
 
 
+@keeps_float64
 def sliced_w1(key: jax.Array, mu: Measure, nu: Measure, *, directions: int = 128) -> jax.Array:
     """Return the mean W1 between the measures' projections on random lines: a lower bound on W1.
 
@@ -30,11 +33,13 @@ def sliced_w1(key: jax.Array, mu: Measure, nu: Measure, *, directions: int = 128
         >>> print(sliced_w1(jax.random.key(0), mf.Measure([0, 1]), mf.Measure([2, 3])))
         2.0
     """
-    if operator.index(directions) < 1:
-        raise ValueError(f"directions must be at least 1, but got {directions}.")
+    require_sizes(directions=directions)
     x, y = atoms_of(mu, nu, 0.0)
     dtype = working_dtype(x, y)
-    return _sliced(key, cast(x, dtype), cast(y, dtype), directions)
+    value = _sliced(key, cast(x, dtype), cast(y, dtype), int(directions))
+    if is_concrete(value) and not np.isfinite(value):
+        raise ValueError(BAD_POINT)
+    return value
 
 
 @functools.partial(jax.jit, static_argnums=3)

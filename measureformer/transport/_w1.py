@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.core._pytree import is_concrete
+from measureformer.core._numbers import require_not_negative
+from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport import _host, _iterative, _simplex
 from measureformer.transport._atoms import (
+    BAD_POINT,
     Atoms,
     atoms_of,
     bucketed,
     cast,
-    check_scalar,
     working_dtype,
 )
 from measureformer.transport._bracket import Bracket
@@ -39,6 +40,7 @@ class _Ladder:
     dtype: np.dtype
 
 
+@keeps_float64
 def w1(
     mu: Measure,
     nu: Measure,
@@ -73,8 +75,8 @@ def w1(
         3.0 True True
     """
     if method not in METHODS:
-        raise ValueError(f"method must be one of {METHODS}, but got {method!r}.")
-    check_scalar("rtol", rtol)
+        raise ValueError(f"Unknown method {method!r}; choose from {list(METHODS)}.")
+    require_not_negative(rtol=rtol)
     x, y = atoms_of(mu, nu, position_cost)
     cost = 0.0 if position_cost is None else position_cost
     arrays = jax.tree.leaves((x, y))
@@ -125,7 +127,7 @@ def _eager(ladder: _Ladder, x: Atoms, y: Atoms, position_cost: Any, rtol: Any) -
             ladder.iterative, *(cast(side, ladder.dtype) for side in sides), *numbers
         )
         if np.isnan(np.asarray(result.lower)):
-            raise ValueError("A point of positive weight is NaN or infinite; give it weight 0.")
+            raise ValueError(BAD_POINT)
         if ladder.exact is None or result.converged:
             return result
     assert ladder.exact is not None

@@ -94,3 +94,10 @@ def test_gaussian_is_the_same_law_under_transformations(dtype):
 def test_bad_laws_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_size_that_is_no_number_is_named():
+    with pytest.raises(TypeError, match="low must be one number"):
+        sampling.cube(2, [0, 0], [1, 2])
+    with pytest.raises(TypeError, match="radius must be one number"):
+        sampling.ball(2, "1")

@@ -130,6 +130,15 @@ def test_sliced_w1_is_a_lower_bound_that_depends_on_the_key():
         assert len(values) == 2 and 0 < min(values) <= max(values) <= exact(mu, nu)
 
 
+@pytest.mark.parametrize("rubbish", [np.nan, np.inf])
+def test_sliced_w1_refuses_a_point_that_is_not_finite(rubbish):
+    mu, nu = random_pair("heavy", 20, 30, 3)
+    points = np.array(mu.points)
+    points[3, 0] = rubbish
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        mf.sliced_w1(KEY, mu.replace(points=jnp.asarray(points)), nu)
+
+
 def test_sliced_w1_is_w1_on_a_line_and_ignores_padding():
     mu, nu = random_pair("normal", 11, 1, 1)
     assert mf.sliced_w1(KEY, mu, nu) == pytest.approx(exact(mu, nu), rel=1e-5)

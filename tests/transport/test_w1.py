@@ -60,6 +60,13 @@ def test_the_exact_solver_refuses_past_its_limit():
         mf.w1(large, large, method="exact")
 
 
+def test_float64_measures_keep_their_precision_where_jax_has_32_bits():
+    with jax.enable_x64(True):
+        mu, nu = mf.Measure([1.0]), mf.Measure([1.0 + 1e-10])
+    for value in mf.w1(mu, nu).value, mf.sliced_w1(jax.random.key(0), mu, nu):
+        assert float(value) == pytest.approx(1e-10, rel=1e-5, abs=0)
+
+
 def test_positions_need_a_cost():
     mu, nu = (mf.Measure([0.0, 1.0], positions=positions) for positions in ([0, 1], [1, 0]))
     with pytest.raises(ValueError, match="position_cost"):
