@@ -59,7 +59,7 @@ def _search(
         {
             # The tolerance allows a few tokens to round into the next cell in float32.
             "ours": Contender(
-                lambda: control.solve(data, choices, depth=depth, cells=CELLS),
+                lambda: control.solve(choices, data, depth=depth, cells=CELLS),
                 error=replay_error,
                 tolerance=2e-3,
             ),

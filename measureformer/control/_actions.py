@@ -1,5 +1,6 @@
 """The action quantizer: a finite set of layers to choose from."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -8,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.control._grid import require_not_negative
 from measureformer.core import MLP, Attention, Linear, Sum, Transformer, static
+from measureformer.core._numbers import require_not_negative
 from measureformer.core._pointwise import Pointwise, as_weight, require_sizes
 from measureformer.core._pytree import Frozen, is_concrete
 
@@ -43,6 +44,7 @@ class Actions(Frozen, tag="actions"):
         (4, 3)
     """
 
+    _: dataclasses.KW_ONLY
     W: jax.Array
     A: jax.Array
     b: jax.Array
@@ -73,7 +75,7 @@ class Actions(Frozen, tag="actions"):
         require_sizes(count=count, dim=dim)
         require_not_negative(scale=scale)
         W, A, b, Q, K, V = _uniform_weights(key, scale, count, dim)
-        return cls(W, A, b, Q, K, V, beta)
+        return cls(W=W, A=A, b=b, Q=Q, K=K, V=V, beta=beta)
 
     def jitter(self, key: jax.Array, count: int, *, scale: float = 0.1) -> "Actions":
         """Return `count` layers: these in turn, with noise uniform on ±`scale` on every entry.
@@ -85,7 +87,7 @@ class Actions(Frozen, tag="actions"):
         return jax.tree.map(jnp.add, self[np.arange(count) % len(self)], noise)
 
     def model(self) -> Transformer:
-        """Return the layers in a chain. Each block is `Sum(attention, mlp)`, then `Clip`."""
+        """Return the layers in a chain. Each block is `Sum(attention, mlp)`, then a clip."""
         return _chain(self)
 
     @property

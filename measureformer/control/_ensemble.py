@@ -68,6 +68,11 @@ class Ensemble(Frozen, tag="ensemble"):
             cells: Use the quantized dynamics, which round the inputs, the targets and the output
                 of each `model[i]` to this many cell centres per axis of [-1, 1]ᵈ.
         """
+        if not callable(model):
+            raise TypeError(
+                f"model must map a Measure to a Measure, but got {type(model).__name__}. "
+                "Pass a layer, such as plan.model or actions.model()."
+            )
         if cells is not None:
             require_sizes(cells=cells)
             require_in_box(inputs=self.inputs.points, targets=self.targets.points)
@@ -107,7 +112,12 @@ def require_ensemble(data: Any) -> None:
 
 
 def _push(data: Ensemble, model: Model, cells: int | None) -> Ensemble:
-    def rounded(mu: Measure) -> Measure:
+    def rounded(mu: Any) -> Measure:
+        if not isinstance(mu, Measure):
+            raise TypeError(
+                f"model must return a Measure, but gave {type(mu).__name__}. "
+                "To move each token by f, return mu.map(f)."
+            )
         return mu.replace(points=snap(mu.points, cells))
 
     inputs = rounded(data.inputs)

@@ -1,91 +1,48 @@
-"""Attention in continuous depth."""
-
-from __future__ import annotations
+"""Attention in continuous depth, for a cloud of tokens and for a Gaussian."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from measureformer.control._integrate import checked_times, integrate, outcome
+from measureformer.control._flow_result import Flow
+from measureformer.control._gaussian import AttentionField, Gaussian, require_type
+from measureformer.control._integrate import checked_times, integrate, mask
 from measureformer.core import Layer, Measure
 from measureformer.core._measure import require_measure
-from measureformer.core._pytree import Frozen
-from measureformer.results._figures import axes
-from measureformer.results._serial import plain
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
-class Flow(Frozen):
-    """The outcome of `flow`. `path[i]` is the Measure at `times[i]`.
-
-    Attributes:
-        times: `[k]`.
-        points: The tokens at each time, `[k, n, d]`; infinite at times that were not reached.
-        reached: `[k]`. False after a blow-up or an overflow, or when the steps ran out.
-        blow_up_time: When the tokens leave every bounded set, or infinity if they were not seen
-            to. Attention alone never does that to finitely many tokens.
-        start: The measure at time 0, whose weights and positions never change.
-    """
-
-    times: jax.Array
-    points: jax.Array
-    reached: jax.Array
-    blow_up_time: jax.Array
-    start: Measure
-
-    def __len__(self) -> int:
-        return len(self.times)
-
-    def __getitem__(self, index: int) -> Measure:
-        return self.start.replace(points=self.points[range(len(self))[index]])
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the paths and the tokens' weights as plain data."""
-        names = ("times", "points", "reached", "blow_up_time")
-        fields = {name: getattr(self, name) for name in names}
-        return plain(fields | {"weights": self.start.weights})
-
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw each token's path in the first two coordinates, or against time if d = 1."""
-        reached, real = np.asarray(self.reached), np.isfinite(self.start.log_weights)
-        paths = np.asarray(self.points)[reached][:, real]
-        ax = axes(ax)
-        if paths.shape[2] == 1:
-            ax.plot(np.asarray(self.times)[reached], paths[..., 0], color="C0", linewidth=0.6)
-            ax.set(xlabel="time", ylabel="$x$")
-        else:
-            ax.plot(paths[..., 0], paths[..., 1], color="C0", linewidth=0.6)
-            ax.scatter(paths[-1:, :, 0], paths[-1:, :, 1], color="C0", s=8)
-            ax.set(xlabel="$x_1$", ylabel="$x_2$")
-        ax.set_title(outcome(self.reached, self.blow_up_time))
-        return ax
+# A step of a Gaussian costs far less than one of a cloud.
+_TOKEN_STEPS, _GAUSSIAN_STEPS = 2**12, 2**16
 
 
 def flow(
     field: Layer,
-    mu: Measure,
+    start: Measure | Gaussian,
     times: Any,
     *,
     tolerance: float | None = None,
-    max_steps: int = 4096,
+    max_steps: int | None = None,
 ) -> Flow:
     """Move every token by x' = Γ(μₜ, x), the limit of many small residual layers.
 
+    A `Gaussian` stands for infinitely many tokens. Under an `AttentionField` it stays Gaussian,
+    and follows the equations of Alcalde, Ji and Zuazua (arXiv:2606.07600):
+
+        m' = (Y + V) m + b,    Σ' = YΣ + ΣYᵀ,    where Y = A + VΣB.
+
     The solver is diffrax's Tsit5 with adaptive steps. The flow works under `jit`, `vmap` and
-    `grad`, and reports trouble in `reached` and `blow_up_time`, never as NaN.
+    `grad`. It reports trouble in `reached` and `blow_up_time`, never as NaN, and tells a blow-up
+    in finite time from exponential growth.
 
     Args:
-        field: Any layer that keeps the tokens' dimension. Its output is their velocity.
-        mu: The weighted cloud at time 0.
-        times: When to record the tokens: one time, or `[k]` in rising order.
+        field: The tokens' velocity: any layer that keeps their dimension, or for a Gaussian an
+            `AttentionField`.
+        start: The weighted cloud or the Gaussian at time 0. Weights and positions never change.
+        times: When to record it: one time, or `[k]` in rising order.
         tolerance: The relative and absolute error allowed in a step; by default 1.4e-5 in
             float32 and 1.1e-11 in float64.
-        max_steps: Give up after this many steps.
+        max_steps: Give up after this many; by default 4,096, or 65,536 for a Gaussian.
 
     Examples:
         >>> import measureformer as mf
@@ -93,17 +50,27 @@ def flow(
         >>> path = flow(mean, mf.Measure([0.0, 2.0]), 1.0)
         >>> [round(x, 2) for x in path[-1].points.ravel().tolist()]
         [1.72, 3.72]
+        >>> field = AttentionField(A=[[0.0]], B=[[1.0]], V=[[1.0]])
+        >>> path = flow(field, Gaussian(0.0, 1.0), [0.25, 1.0])
+        >>> print(path.states.cov.ravel().round(2), path.blow_up_time.round(2))
+        [ 2. inf] 0.5
     """
-    require_measure(mu)
-    if not isinstance(field, Layer):
-        raise TypeError(
-            f"field must be a Layer, but got {type(field).__name__}; subclass mf.Layer."
-        )
-    return _flow(field, mu, checked_times(times, tolerance, max_steps), tolerance, max_steps)
+    if isinstance(start, Gaussian):
+        require_type(AttentionField, field=field)
+        follow, steps = _follow_gaussian, _GAUSSIAN_STEPS
+    else:
+        require_measure(start, "start")
+        if not isinstance(field, Layer):
+            raise TypeError(
+                f"field must be a Layer, but got {type(field).__name__}; subclass mf.Layer."
+            )
+        follow, steps = _follow_tokens, _TOKEN_STEPS
+    steps = steps if max_steps is None else max_steps
+    return follow(field, start, checked_times(times, tolerance, steps), tolerance, steps)
 
 
 @functools.partial(jax.jit, static_argnames=("tolerance", "max_steps"))
-def _flow(
+def _follow_tokens(
     field: Layer, mu: Measure, times: jax.Array, tolerance: float | None, max_steps: int
 ) -> Flow:
     output = jax.eval_shape(lambda: field(mu).points)
@@ -124,4 +91,43 @@ def _flow(
 
     times = times.astype(dtype)
     solution = integrate(velocity, size, mu.points.astype(dtype), times, tolerance, max_steps)
-    return Flow(times, solution.states, solution.reached, solution.blow_up_time, mu)
+    states = jax.vmap(lambda points: mu.replace(points=points))(solution.states)
+    return Flow(times, states, solution.reached, solution.blow_up_time)
+
+
+@functools.partial(jax.jit, static_argnames=("tolerance", "max_steps"))
+def _follow_gaussian(
+    field: AttentionField,
+    start: Gaussian,
+    times: jax.Array,
+    tolerance: float | None,
+    max_steps: int,
+) -> Flow:
+    if field.b.shape != start.mean.shape:
+        raise ValueError(
+            f"The field has dimension {len(field.b)}, but the Gaussian's mean has shape "
+            f"{start.mean.shape}."
+        )
+    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves((field, start)))
+
+    # We follow a factor F with Σ = F Σ₀ Fᵀ, so Σ keeps its sign and rank, and has no units.
+    def covariance(factor: jax.Array) -> jax.Array:
+        return factor @ start.cov @ factor.mT
+
+    def velocity(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        mean, factor = state
+        Y = field.A + field.V @ covariance(factor) @ field.B
+        return (Y + field.V) @ mean + field.b, Y @ factor
+
+    def size(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return jnp.trace(covariance(state[1]))
+
+    times = times.astype(dtype)
+    state = start.mean.astype(dtype), jnp.eye(len(start.mean), dtype=dtype)
+    with jax.default_matmul_precision("highest"):
+        solution = integrate(velocity, size, state, times, tolerance, max_steps)
+        means, factors = solution.states
+        covs = jax.vmap(covariance)(jnp.where(jnp.isfinite(factors), factors, 0))
+    reached = solution.reached & jnp.isfinite(covs).all(axis=(1, 2))
+    states = start.replace(mean=mask(means, reached), cov=mask(covs / 2 + covs.mT / 2, reached))
+    return Flow(times, states, reached, solution.blow_up_time)

@@ -10,32 +10,23 @@ from measureformer.core import Attention, Layer, Measure
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import as_weight
 from measureformer.core._pytree import Frozen, is_concrete
+from measureformer.sampling._moments import as_moments
 
 
 class Gaussian(Frozen, tag="gaussian"):
     """The law N(mean, cov).
 
     Args:
-        mean: `[d]`.
-        cov: `[d, d]`, symmetric and positive semidefinite.
+        mean: `[d]`, or a number for d = 1.
+        cov: `[d, d]`, its diagonal `[d]`, or one variance. It is stored as a matrix.
     """
 
     mean: jax.Array
     cov: jax.Array
 
     def __init__(self, mean: Any, cov: Any) -> None:
-        mean, cov = as_weight(mean, "mean"), as_weight(cov, "cov")
-        if mean.ndim != 1 or mean.size == 0 or cov.shape != mean.shape * 2:
-            raise ValueError(
-                f"A Gaussian needs mean [d] and cov [d, d], but got {mean.shape} and {cov.shape}."
-            )
-        if is_concrete(mean, cov):
-            _require_finite(mean=mean, cov=cov)
-            matrix = np.asarray(cov, np.float64)
-            slack = 100 * float(jnp.finfo(cov.dtype).eps) * np.abs(matrix).max()
-            if np.abs(matrix - matrix.T).max() > slack or np.linalg.eigvalsh(matrix)[0] < -slack:
-                raise ValueError("cov must be symmetric and positive semidefinite, as X.T @ X is.")
-        self._assign(mean=mean, cov=cov)
+        mean, cov = as_moments(mean, cov)
+        self._assign(mean=jnp.asarray(mean), cov=jnp.asarray(cov))
 
     @classmethod
     def fit(cls, mu: Measure) -> "Gaussian":
@@ -44,7 +35,7 @@ class Gaussian(Frozen, tag="gaussian"):
         return _moments(mu)
 
 
-class AttentionField(Layer, tag="attention_field"):
+class AttentionField(Layer, tag="attention-field"):
     """The velocity Ax + b + V ∫ y exp(yᵀBx) dμ(y) / ∫ exp(yᵀBx) dμ(y).
 
     It is affine in x when μ is Gaussian, so its flow keeps Gaussians Gaussian (Alcalde, Ji and
@@ -70,8 +61,8 @@ class AttentionField(Layer, tag="attention_field"):
                 "A, B and V must have shape [d, d] and b [d], but got "
                 f"{A.shape}, {B.shape}, {V.shape} and {b.shape}."
             )
-        if is_concrete(A, B, V, b):
-            _require_finite(A=A, B=B, V=V, b=b)
+        if is_concrete(A, B, V, b) and not all(np.isfinite(x).all() for x in (A, B, V, b)):
+            raise ValueError("A, B, V and b must be finite, but hold NaN or an infinity.")
         self._assign(A=A, B=B, V=V, b=b)
 
     def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
@@ -100,7 +91,7 @@ def equilibrium(field: AttentionField) -> Gaussian:
 
     require_type(AttentionField, field=field)
     A, B, V, b = (np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(field))
-    advice = "Follow gaussian_flow to see where a Gaussian goes."
+    advice = "Use control.flow to see where a Gaussian goes."
     if np.abs(V - V[0, 0] * np.eye(len(V))).max() > 1e-6 * abs(V[0, 0]):
         raise ValueError(f"The equilibrium has a closed form only for V = vI. {advice}")
     rates = np.linalg.eigvals(A).real
@@ -130,7 +121,7 @@ def steer(source: Gaussian, target: Gaussian) -> AttentionField:
     takes covariances of full rank, and runs on the host.
 
     Examples:
-        >>> field = steer(Gaussian([0.0], [[1.0]]), Gaussian([3.0], [[1.0]]))
+        >>> field = steer(Gaussian(0.0, 1.0), Gaussian(3.0, 1.0))
         >>> print(field.A, field.b)
         [[0.]] [3.]
     """
@@ -167,12 +158,6 @@ def require_type(kind: type, **values: Any) -> None:
             raise TypeError(
                 f"{name} must be a control.{kind.__name__}, but got {type(value).__name__}."
             )
-
-
-def _require_finite(**arrays: jax.Array) -> None:
-    for name, array in arrays.items():
-        if not np.isfinite(array).all():
-            raise ValueError(f"{name} has a NaN or infinite entry; every entry must be finite.")
 
 
 @jax.jit

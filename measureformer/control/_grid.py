@@ -37,10 +37,3 @@ def require_in_box(**arrays: Any) -> None:
                 f"The {name} must lie in the box [-1, 1], but a coordinate has size {largest:g}. "
                 "Rescale or clip them."
             )
-
-
-def require_not_negative(**values: Any) -> None:
-    """Raise unless each concrete argument is a finite number, 0 or more."""
-    for name, value in values.items():
-        if is_concrete(value) and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, but got {value!r}.")

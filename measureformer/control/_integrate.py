@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core._atoms import as_floats
+from measureformer.core._numbers import require_numbers
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._pytree import is_concrete
 
@@ -80,6 +81,7 @@ def mask(states: jax.Array, reached: jax.Array) -> jax.Array:
 def checked_times(times: Any, tolerance: float | None, max_steps: int) -> jax.Array:
     """Return `times` as a `[k]` array, having checked them and the solver's options."""
     require_sizes(max_steps=max_steps)
+    require_numbers(tolerance=0 if tolerance is None else tolerance)
     if tolerance is not None and not 0 < tolerance < 1:
         raise ValueError(f"tolerance must lie between 0 and 1, but got {tolerance!r}.")
     times = as_floats(times, "times")
@@ -91,10 +93,3 @@ def checked_times(times: Any, tolerance: float | None, max_steps: int) -> jax.Ar
         if not np.all(np.isfinite(gaps) & (gaps >= 0)):
             raise ValueError("times must be finite, not negative and in rising order; sort them.")
     return jnp.asarray(times)
-
-
-def outcome(reached: jax.Array, blow_up_time: jax.Array) -> str:
-    """Say in a few words how a flow ended."""
-    if np.isfinite(blow_up_time):
-        return f"blows up at t = {float(blow_up_time):.4g}"
-    return "finished" if np.all(reached) else "stopped early"

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from measureformer.control._actions import Actions, rounding_error
 from measureformer.control._ensemble import Ensemble, require_ensemble
-from measureformer.control._grid import require_not_negative
 from measureformer.control._search import require_feasible, search
 from measureformer.control._worst_case import robust_search
 from measureformer.core import Transformer
+from measureformer.core._numbers import require_not_negative, require_numbers
 from measureformer.core._pointwise import require_sizes
 from measureformer.results._figures import axes
 from measureformer.results._serial import Result
@@ -29,16 +29,16 @@ class Plan(Result):
     Attributes:
         value: V₀, the exact minimum of the training risk, or of its worst case if `epsilon` > 0.
         choices: The action that each layer takes.
-        data: The training ensemble.
         actions: The list that was searched.
+        data: The training ensemble.
         cells: The grid's cells per axis, or None without rounding.
         epsilon: The radius of the Wasserstein ball.
     """
 
     value: float
     choices: tuple[int, ...]
-    data: Ensemble = dataclasses.field(repr=False)
     actions: Actions = dataclasses.field(repr=False)
+    data: Ensemble = dataclasses.field(repr=False)
     cells: int | None
     epsilon: float
 
@@ -64,10 +64,10 @@ class Plan(Result):
                 "the first layer. Read plan.choices instead."
             )
         depth = len(self.choices)
-        if layer not in range(depth):
+        if not hasattr(layer, "__index__") or not 0 <= layer < depth:
             raise ValueError(f"layer must be from 0 to {depth - 1}, but got {layer!r}.")
-        _require_fitting(state, self.actions)
-        return search(state, self.actions, depth - layer, self.cells)[1][0]
+        _require_fitting(self.actions, state)
+        return search(self.actions, state, depth - int(layer), self.cells)[1][0]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the value, the choices and the problem's sizes as plain data."""
@@ -90,8 +90,8 @@ class Plan(Result):
 
 
 def solve(
-    data: Ensemble,
     actions: Actions,
+    data: Ensemble,
     *,
     depth: int,
     cells: int | None = None,
@@ -106,8 +106,8 @@ def solve(
     (arXiv:2603.09571). The search runs on the host, so it cannot be traced by `jit`.
 
     Args:
-        data: Inputs and targets in the box [-1, 1]ᵈ.
         actions: The layers to choose from, with repetition.
+        data: Inputs and targets in the box [-1, 1]ᵈ.
         depth: The number of layers T, at most 256.
         cells: Round the inputs, the targets and each layer's output to this many cell centres
             per axis. States that become equal are solved once.
@@ -122,37 +122,38 @@ def solve(
         >>> actions = Actions.sample(jax.random.key(0), 5, dim=2)
         >>> x = jax.random.uniform(jax.random.key(1), (6, 3, 2), minval=-1, maxval=1)
         >>> y = Ensemble(x, x).push(actions[[3, 1]].model()).inputs
-        >>> solve(Ensemble(x, y), actions, depth=2).choices
+        >>> solve(actions, Ensemble(x, y), depth=2).choices
         (3, 1)
     """
-    _require_fitting(data, actions)
+    _require_fitting(actions, data)
     require_sizes(depth=depth)
     require_not_negative(epsilon=epsilon)
     if cells is not None:
         require_sizes(cells=cells)
         cells = int(cells)
+    require_numbers(limit=limit)
     if not limit > 0:
         raise ValueError(f"limit must be positive, but got {limit!r}.")
     if epsilon == 0:
-        require_feasible(data, actions, depth, limit)
+        require_feasible(actions, data, depth, limit)
     if depth > _MAX_DEPTH:
         raise ValueError(f"depth may be {_MAX_DEPTH} at most, but got {depth}.")
 
     if epsilon == 0:
-        value, choices = search(data, actions, int(depth), cells)
+        value, choices = search(actions, data, int(depth), cells)
     elif cells is None:
         raise ValueError("A robust search (epsilon > 0) runs on a finite grid; pass cells.")
     else:
-        value, choices = robust_search(data, actions, int(depth), cells, float(epsilon))
-    return Plan(value, choices, data, actions, cells, float(epsilon))
+        value, choices = robust_search(actions, data, int(depth), cells, float(epsilon))
+    return Plan(value, choices, actions, data, cells, float(epsilon))
 
 
-def _require_fitting(data: Ensemble, actions: Actions) -> None:
-    require_ensemble(data)
+def _require_fitting(actions: Actions, data: Ensemble) -> None:
     if not isinstance(actions, Actions):
         raise TypeError(
             f"actions must be control.Actions, but got {type(actions).__name__}. "
             "Draw some with control.Actions.sample(key, count, dim=d)."
         )
+    require_ensemble(data)
     if (dim := data.inputs.points.shape[2]) != actions.dim:
         raise ValueError(f"The tokens have dimension {dim}, but the actions {actions.dim}.")

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from measureformer.control._ensemble import Ensemble
-from measureformer.control._grid import require_not_negative
 from measureformer.core import Measure
+from measureformer.core._numbers import require_not_negative
 from measureformer.core._pointwise import require_sizes
 
 Loss = Callable[[Any, Any], jax.Array]

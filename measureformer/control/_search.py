@@ -34,14 +34,14 @@ class _Fixed(NamedTuple):
 
 
 def search(
-    data: Ensemble, actions: Actions, depth: int, cells: int | None
+    actions: Actions, data: Ensemble, depth: int, cells: int | None
 ) -> tuple[float, tuple[int, ...]]:
     """Return the least risk that `depth` layers reach, and the first sequence that reaches it.
 
     The first layers are expanded on the host, where equal states merge. The last few are tried
     exhaustively in one compiled call, depth first, so memory does not grow with the search.
     """
-    start, fixed = _lay_out(data, actions, cells)
+    start, fixed = _lay_out(actions, data, cells)
     compiled = 1
     while len(actions) ** compiled * start.shape[2] < _CALL_SIZE and compiled < _MAX_NESTING:
         compiled += 1
@@ -67,7 +67,7 @@ def search(
     return value(start, depth)
 
 
-def require_feasible(data: Ensemble, actions: Actions, depth: int, limit: float) -> None:
+def require_feasible(actions: Actions, data: Ensemble, depth: int, limit: float) -> None:
     """Raise if the search would take more than `limit` operations were no states to merge."""
     count, tokens, dim = data.inputs.points.shape
     log_sequences = depth * math.log10(len(actions))
@@ -89,7 +89,7 @@ def images(actions: Actions, points: jax.Array, cells: int) -> jax.Array:
     return jnp.moveaxis(moved, -1, 1)
 
 
-def _lay_out(data: Ensemble, actions: Actions, cells: int | None) -> tuple[jax.Array, _Fixed]:
+def _lay_out(actions: Actions, data: Ensemble, cells: int | None) -> tuple[jax.Array, _Fixed]:
     arrays = [
         snap(np.asarray(data.inputs.points), cells),
         snap(np.asarray(data.targets.points), cells),

@@ -9,8 +9,8 @@ import numpy as np
 
 from measureformer.control._actions import Actions
 from measureformer.control._ensemble import Ensemble, Model, require_ensemble
-from measureformer.control._grid import require_not_negative
 from measureformer.control._space import MAX_ENTRIES, Space, reachable_maps, space_of
+from measureformer.core._numbers import require_not_negative
 from measureformer.core._pointwise import require_sizes
 from measureformer.results._figures import axes
 from measureformer.results._serial import Result
@@ -69,7 +69,7 @@ def worst_case(model: Model, data: Ensemble, *, epsilon: float, cells: int) -> W
 
     Args:
         model: Any map from a Measure to a Measure, rounded as in `Ensemble.push`.
-        data: The ball's centre, with equal masses on the tokens.
+        data: The ball's centre, whose tokens have equal masses and are in order.
         epsilon: The ball's radius.
         cells: Cell centres per axis of [-1, 1]ᵈ.
 
@@ -82,6 +82,7 @@ def worst_case(model: Model, data: Ensemble, *, epsilon: float, cells: int) -> W
     require_sizes(cells=cells)
     require_not_negative(epsilon=epsilon)
     space = space_of(data, cells)
+    _require_in_order(data)
     ball = _Ball(space, data, float(epsilon))
     outputs = Ensemble(space.points, space.points).push(model, cells=cells)
     if not np.isfinite(outputs.losses()).all():
@@ -98,7 +99,7 @@ def worst_case(model: Model, data: Ensemble, *, epsilon: float, cells: int) -> W
 
 
 def robust_search(
-    data: Ensemble, actions: Actions, depth: int, cells: int, epsilon: float
+    actions: Actions, data: Ensemble, depth: int, cells: int, epsilon: float
 ) -> tuple[float, tuple[int, ...]]:
     """Return the least worst-case risk that `depth` layers reach, and a sequence that reaches it.
 
@@ -121,6 +122,17 @@ def robust_search(
         floors = np.maximum(floors, risks(worst.law))
         floors[candidate] = np.inf
     return best, tuple(choices[winner].tolist())
+
+
+def _require_in_order(data: Ensemble) -> None:
+    positions = data.inputs.positions
+    if positions is None:
+        return
+    if positions.ndim != 2 or np.any(np.asarray(positions) != np.arange(positions.shape[1])):
+        raise ValueError(
+            "worst_case runs the model on tokens at the positions 0 to N - 1, but the data have "
+            "others. Put each sequence in order, and build the Ensemble from arrays [n, N, d]."
+        )
 
 
 class _Maximum(NamedTuple):

@@ -9,7 +9,7 @@ from measureformer import control
 
 def random_actions(rng, count, dim, beta=0.5):
     W, A, Q, K, V = rng.uniform(-1, 1, (5, count, dim, dim))
-    return control.Actions(W, A, rng.uniform(-1, 1, (count, dim)), Q, K, V, beta=beta)
+    return control.Actions(W=W, A=A, b=rng.uniform(-1, 1, (count, dim)), Q=Q, K=K, V=V, beta=beta)
 
 
 def attend(queries, keys, values, beta=0.5, masses=1.0):

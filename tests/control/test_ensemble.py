@@ -73,7 +73,7 @@ def test_open_loop_model_survives_a_checkpoint(tmp_path):
     model = reference.random_actions(np.random.default_rng(0), 2, 2).model()
     mf.save(tmp_path / "model.safetensors", model)
     loaded = mf.load(tmp_path / "model.safetensors")
-    assert isinstance(loaded[1][1], control.Clip)
+    assert jax.tree.structure(loaded) == jax.tree.structure(model)
     assert jax.tree.all(jax.tree.map(np.array_equal, loaded, model))
 
 
@@ -122,9 +122,17 @@ ZEROS = np.zeros((2, 3, 1))
         ),
         (lambda: control.quantize(mf.Measure([2.0]), cells=4), "Rescale or clip"),
         (lambda: control.quantize(mf.Measure([0.0]), levels=10**9), "at most"),
-        (lambda: control.Actions(*[jnp.zeros((1, 2, 2))] * 6), "five matrices"),
+        (lambda: control.Actions(**dict.fromkeys("WAbQKV", jnp.zeros((1, 2, 2)))), "five matrices"),
     ],
 )
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_model_must_map_measures_to_measures():
+    data = control.Ensemble(ZEROS, ZEROS)
+    with pytest.raises(TypeError, match=r"actions\.model\(\)"):
+        data.risk(reference.random_actions(np.random.default_rng(0), 1, 1))
+    with pytest.raises(TypeError, match="must return a Measure"):
+        data.risk(lambda mu: mu.points)

@@ -20,7 +20,7 @@ EYE, ZERO = np.eye(2), np.zeros((2, 2))
 
 def follow(times, mean=MEAN, cov=COV, **weights):
     field = control.AttentionField(**{"A": ZERO, "B": ZERO, "V": ZERO} | weights)
-    return control.gaussian_flow(field, control.Gaussian(mean, cov), times)
+    return control.flow(field, control.Gaussian(mean, cov), times)
 
 
 def gap(one, other):
@@ -52,14 +52,14 @@ def test_weighted_cloud_matches_scipy_and_padding_stays(x64):
     layer = mf.Attention.from_matrices(scores, V)
     path = control.flow(layer, mf.Measure(x, masses).pad(6), [0, 1])
     np.testing.assert_allclose(path[1].points[:5].ravel(), expected, atol=1e-8)
-    np.testing.assert_array_equal(path.points[0, 5], path.points[1, 5])
+    np.testing.assert_array_equal(path.states.points[0, 5], path.states.points[1, 5])
     assert len(path.plot(panels()[1][0]).lines) == 5
 
 
 def test_flow_under_jit_vmap_and_grad():
     def end(rate):
         path = control.flow(mf.Linear(rate * jnp.ones((1, 1))), mf.Measure([2.0]), 1.0)
-        return path.points[0, 0, 0]
+        return path.states.points[0, 0, 0]
 
     rates = jnp.array([-1.0, 0.5])
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(end)))(rates)
@@ -75,8 +75,10 @@ def test_tokens_that_blow_up_say_when(x64):
     path = control.flow(Square(), mf.Measure([0.5, -1.0]), [1.0, 3.0])
     assert path.blow_up_time == pytest.approx(2, abs=1e-6)
     assert path.reached.tolist() == [True, False]
-    np.testing.assert_allclose(path.points[..., 0], [[1, -0.5], [np.inf, np.inf]], rtol=1e-8)
-    assert json.loads(json.dumps(path.to_dict(), allow_nan=False))["points"][1][0] == ["inf"]
+    np.testing.assert_allclose(path.states.points[..., 0], [[1, -0.5], [np.inf, np.inf]], rtol=1e-8)
+    assert json.loads(json.dumps(path.to_dict(), allow_nan=False))["states"]["points"][1][0] == [
+        "inf"
+    ]
     assert path.plot(panels()[1][0]).get_title() == "blows up at t = 2"
 
 
@@ -88,10 +90,10 @@ def test_blow_up_time_has_its_closed_form_and_no_nan(dtype, scale):
     tolerance = 1e-8 if dtype == np.float64 else 1e-3
     np.testing.assert_allclose(path.blow_up_time, expected, rtol=tolerance)
     precision = np.linalg.inv(scale * COV) - expected / 2 * (skewed + skewed.T)
-    np.testing.assert_allclose(path.covs[0], np.linalg.inv(precision), rtol=tolerance)
+    np.testing.assert_allclose(path.states.cov[0], np.linalg.inv(precision), rtol=tolerance)
     assert path.reached.tolist() == [True, False]
-    assert np.isposinf(path.covs[1]).all()
-    assert np.isposinf(path.means[1]).all()
+    assert np.isposinf(path.states.cov[1]).all()
+    assert np.isposinf(path.states.mean[1]).all()
     assert "blows up" in path.plot(panels()[1][0]).get_title()
 
 
@@ -99,19 +101,33 @@ def test_exponential_growth_is_no_blow_up_even_past_overflow(dtype):
     path = follow([20.0, 1000.0], A=EYE)
     assert path.blow_up_time == np.inf
     assert path.reached.tolist() == [True, False]
-    np.testing.assert_allclose(path.covs[0], np.exp(40) * COV, rtol=1e-2)
-    assert not np.isnan(path.covs).any()
+    np.testing.assert_allclose(path.states.cov[0], np.exp(40) * COV, rtol=1e-2)
+    assert not np.isnan(path.states.cov).any()
 
 
 def test_time_zero_and_repeated_times(x64):
     for times in ([0.0, 0.0], [1.0, 1.0]):
         path = follow(times, A=A)
-        np.testing.assert_allclose(path.means, [expm(t * A) @ MEAN for t in times], atol=1e-9)
+        np.testing.assert_allclose(path.states.mean, [expm(t * A) @ MEAN for t in times], atol=1e-9)
+
+
+def test_a_gaussian_takes_the_moments_that_a_sampler_does():
+    np.testing.assert_array_equal(control.Gaussian(MEAN, 2.0).cov, 2 * EYE)
+    np.testing.assert_array_equal(control.Gaussian(MEAN, [1, 3]).cov, np.diag([1, 3]))
+    assert control.Gaussian(0, 1).mean.shape == (1,)
+
+
+def test_a_flow_that_reaches_no_time_still_reports(x64):
+    path = follow([5.0, 6.0], B=EYE, V=EYE)
+    assert path.to_dict()["states"]["mean"] == [["inf", "inf"]] * 2
+    assert "blows up" in path.plot(panels()[1][0]).get_title()
+    with pytest.raises(TypeError, match="AttentionField"):
+        control.flow(mf.Linear(EYE), control.Gaussian(MEAN, COV), 1.0)
 
 
 def test_rank_is_conserved(x64):
     path = follow([1.0, 3.0], cov=np.ones((2, 2)), A=A, B=B, V=-EYE)
-    assert [np.linalg.matrix_rank(cov, tol=1e-12) for cov in np.asarray(path.covs)] == [1, 1]
+    assert [np.linalg.matrix_rank(cov, tol=1e-12) for cov in np.asarray(path.states.cov)] == [1, 1]
 
 
 def test_equilibrium_of_the_reference_case_attracts(x64):
@@ -134,7 +150,7 @@ def test_steering_reaches_the_target(x64, seed, same_covariance):
     covs = roots @ roots.mT
     source = control.Gaussian(means[0], covs[0])
     target = control.Gaussian(means[1], covs[0 if same_covariance else 1])
-    path = control.gaussian_flow(control.steer(source, target), source, [0.0, 1.0])
+    path = control.flow(control.steer(source, target), source, [0.0, 1.0])
     assert gap(path[-1], target) <= 1e-6
 
 
@@ -145,7 +161,7 @@ def rest(**weights):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: control.Gaussian(MEAN, -COV), "semidefinite"),
+        (lambda: control.Gaussian(MEAN, -COV), "semi-definite"),
         (lambda: control.Gaussian(MEAN, A), "symmetric"),
         (lambda: control.AttentionField(A=A, B=B, V=np.eye(3)), r"shape \[d, d\]"),
         (lambda: follow([1.0, 0.5]), "rising order"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import rel_entr
 
 from measureformer import control
-from measureformer.control._risk_bounds import kl_upper_bound
+from measureformer.control._risk_bounds import METHODS, kl_upper_bound
 from measureformer.results._figures import panels
 from tests.control import reference
 
@@ -26,14 +26,14 @@ def tiny(seed, count=6):
 
 
 def plan_on(rows, actions):
-    return control.solve(control.Ensemble(X[rows], Y[rows]), actions, depth=2, cells=4)
+    return control.solve(actions, control.Ensemble(X[rows], Y[rows]), depth=2, cells=4)
 
 
 def published(seed, pairs, count, cells=10):
     rng = np.random.default_rng(seed)
     actions = reference.random_actions(rng, count, 2)
     data = control.Ensemble(*reference.task(rng, pairs, 4, 2))
-    return control.solve(data, actions, depth=2, cells=cells)
+    return control.solve(actions, data, depth=2, cells=cells)
 
 
 @given(st.floats(0, 0.9), st.floats(1e-4, 0.5))
@@ -60,11 +60,7 @@ def test_bounds_cover_the_known_risk_over_resamples(x64):
     failures = np.zeros(3)
     for _ in range(500):
         plan = plan_on(rng.choice(256, 35, p=law), actions)
-        bounds = [
-            control.finite_class_bound(plan, quantized=True),
-            control.wasserstein_bound(plan),
-            control.wasserstein_bound(plan, metric="tv"),
-        ]
+        bounds = [control.risk_bound(plan, method=method, quantized=True) for method in METHODS]
         failures += [bound.value < law @ table[plan.choices] for bound in bounds]
     assert failures.max() / 500 <= 0.05
 
@@ -74,7 +70,7 @@ def test_wasserstein_constants_match_enumeration_and_bound_every_gap(x64, seed):
     rng, actions, table, law = tiny(seed)
     rows = rng.choice(256, 35, p=law)
     plan = plan_on(rows, actions)
-    bound = control.wasserstein_bound(plan, delta=0.1)
+    bound = control.risk_bound(plan, method="wasserstein", failure=0.1, quantized=True)
     rho = reference.rho(X, Y, X, Y)
     lipschitz = max(
         np.max(np.abs(loss[:, None] - loss) / (rho + np.eye(256))) for loss in table.values()
@@ -82,7 +78,7 @@ def test_wasserstein_constants_match_enumeration_and_bound_every_gap(x64, seed):
     tau = math.sqrt(255 / 35) / 2 + math.sqrt(math.log(10) / 70)
     assert bound.constants["lipschitz"] == pytest.approx(lipschitz, abs=1e-12)
     assert bound.value == pytest.approx(plan.value + lipschitz * rho.max() * tau)
-    by_tv = control.wasserstein_bound(plan, delta=0.1, metric="tv")
+    by_tv = control.risk_bound(plan, method="total-variation", failure=0.1, quantized=True)
     assert by_tv.value == pytest.approx(plan.value + 2.25 * tau)
 
     empirical = np.bincount(rows, minlength=256) / 35
@@ -93,7 +89,7 @@ def test_wasserstein_constants_match_enumeration_and_bound_every_gap(x64, seed):
 def test_finite_class_bound_counts_every_sequence_and_uses_the_unrounded_risk(x64):
     plan = published(0, pairs=35, count=10)
     x, y = np.asarray(plan.data.inputs.points), np.asarray(plan.data.targets.points)
-    bound = control.finite_class_bound(plan, delta=0.01)
+    bound = control.risk_bound(plan, failure=0.01)
     risk = reference.losses(plan.actions, plan.choices, x, y).mean()
     divergence = rel_entr([risk / 8, 1 - risk / 8], [bound.value / 8, 1 - bound.value / 8]).sum()
     assert divergence == pytest.approx(math.log(10**2 / 0.01) / 35)
@@ -104,10 +100,12 @@ def test_finite_class_bound_counts_every_sequence_and_uses_the_unrounded_risk(x6
 
 def test_a_vacuous_bound_shows_as_one(x64):
     plan = published(0, pairs=35, count=10)
-    useful, vacuous = control.finite_class_bound(plan), control.wasserstein_bound(plan)
+    useful, vacuous = control.risk_bound(plan), control.risk_bound(plan, method="wasserstein")
     assert vacuous.vacuous
     assert not useful.vacuous
-    assert json.loads(json.dumps(vacuous.to_dict()))["constants"]["pairs"] == 1e16
+    fields = json.loads(json.dumps(vacuous.to_dict()))
+    assert fields["vacuous"] is True and fields["constants"]["pairs"] == 1e16
+    assert "vacuous=True" in repr(vacuous)
     assert "vacuous" in vacuous.plot(panels()[1][0]).get_title()
 
 
@@ -119,31 +117,40 @@ def test_rounding_stays_within_its_bound_and_the_risk_transfers(x64, cells):
         exact, rounded = (reference.run(plan.actions, plan.choices, x, g) for g in (None, cells))
         assert np.linalg.norm(exact - rounded, axis=2).max() <= plan.rounding_error
 
-        quantized = control.finite_class_bound(plan, quantized=True)
-        bound = control.transfer_bound(plan, quantized)
+        quantized = control.risk_bound(plan, quantized=True)
+        bound = quantized.transfer()
         error = plan.rounding_error + math.sqrt(2) / cells
         assert bound.value == pytest.approx((math.sqrt(quantized.value) + error) ** 2)
         assert bound.value >= reference.losses(plan.actions, plan.choices, x, y).mean()
 
 
-def test_rounding_error_by_hand():
+def test_a_bound_on_the_model_is_transferred_once(x64):
+    plan = published(0, pairs=35, count=10)
+    on_grid = control.risk_bound(plan, method="wasserstein", quantized=True)
+    on_model = control.risk_bound(plan, method="wasserstein")
+    assert on_grid.value < on_grid.transfer().value == on_model.value == on_model.transfer().value
+    assert on_model.training_risk == pytest.approx(plan.data.risk(plan.model))
+    assert on_grid.quantized and not on_model.quantized
+
+
+def test_rounding_error_in_closed_form():
     one = np.ones((1, 1, 1))
-    actions = control.Actions(2 * one, 3 * one, one[0], 4 * one, one, -5 * one, beta=0.25)
-    plan = control.solve(control.Ensemble(one, one), actions, depth=2, cells=10)
+    actions = control.Actions(
+        W=2 * one, A=3 * one, b=one[0], Q=4 * one, K=one, V=-5 * one, beta=0.25
+    )
+    plan = control.solve(actions, control.Ensemble(one, one), depth=2, cells=10)
     constant = 2 * 3 + 5 * (1 + 2 * 0.25 * 4)
     assert plan.rounding_error == pytest.approx(0.1 * (constant**2 + constant + 1))
 
 
 def test_bounds_refuse_what_they_do_not_cover(x64):
-    plan, other = (published(seed, pairs=35, count=10) for seed in (0, 1))
+    plan = published(0, pairs=35, count=10)
     with pytest.raises(ValueError, match="between 0 and 1"):
-        control.finite_class_bound(plan, delta=5)
-    with pytest.raises(ValueError, match="already on the unquantized"):
-        control.transfer_bound(plan, control.finite_class_bound(plan))
-    with pytest.raises(ValueError, match="another plan"):
-        control.transfer_bound(plan, control.wasserstein_bound(other))
+        control.risk_bound(plan, failure=5)
+    with pytest.raises(ValueError, match="Unknown method"):
+        control.risk_bound(plan, method="w1")
     with pytest.raises(ValueError, match="pass cells"):
-        control.wasserstein_bound(published(0, pairs=35, count=10, cells=None))
+        control.risk_bound(published(0, pairs=35, count=10, cells=None), method="wasserstein")
     weighted = control.Ensemble(plan.data.inputs, plan.data.targets, np.arange(35))
     with pytest.raises(ValueError, match="equal weight"):
-        control.finite_class_bound(control.solve(weighted, plan.actions, depth=2, cells=10))
+        control.risk_bound(control.solve(plan.actions, weighted, depth=2, cells=10))

@@ -51,7 +51,7 @@ def test_robust_plan_has_the_least_worst_case(x64, seed):
     rng = np.random.default_rng(seed)
     actions, (x, y) = reference.random_actions(rng, 4, 1), reference.task(rng, 8, 2, 1, noise=0.2)
     data = control.Ensemble(x, y)
-    plan = control.solve(data, actions, depth=2, cells=4, epsilon=0.3)
+    plan = control.solve(actions, data, depth=2, cells=4, epsilon=0.3)
     values = {
         a: control.worst_case(actions[a].model(), data, epsilon=0.3, cells=4).value
         for a in reference.sequences(actions, 2)
@@ -59,7 +59,7 @@ def test_robust_plan_has_the_least_worst_case(x64, seed):
     assert plan.value == pytest.approx(min(values.values()), abs=1e-12)
     assert plan.value == pytest.approx(values[plan.choices], abs=1e-12)
 
-    bound = control.wasserstein_bound(plan)
+    bound = control.risk_bound(plan, method="wasserstein", quantized=True)
     ceiling = bound.training_risk + 0.3 * bound.constants["lipschitz"]
     assert bound.training_risk < plan.value <= ceiling
     with pytest.raises(ValueError, match="no policy"):
@@ -82,3 +82,11 @@ def test_worst_case_refuses_unequal_masses_and_too_many_moves():
     data = control.Ensemble(*reference.task(np.random.default_rng(0), 400, 2, 2))
     with pytest.raises(ValueError, match="65536 destinations"):
         control.worst_case(mf.Transformer(), data, epsilon=1, cells=4)
+
+
+def test_worst_case_refuses_positions_that_a_model_would_read_differently():
+    backwards = mf.stack([mf.Measure([-0.5, 0.5], positions=[1, 0])])
+    with pytest.raises(ValueError, match="positions 0 to N - 1"):
+        control.worst_case(
+            mf.Transformer(), control.Ensemble(backwards, backwards), epsilon=0, cells=2
+        )

@@ -14,5 +14,5 @@ def test_claims_hold_and_a_finished_run_is_read_back(tmp_path, monkeypatch):
     assert report.results["paths"]["stable"]["blow_up_time"] == "inf"
     assert report.results["paths"]["blowing up"]["blow_up_time"] > 0
 
-    monkeypatch.delattr(control, "gaussian_flow")
+    monkeypatch.delattr(control, "flow")
     assert studies.gaussian_flow(scale="smoke", seed=3, directory=tmp_path) == report

@@ -1,6 +1,5 @@
 """The text, tables and figures of the gaussian-flow study."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -17,19 +16,16 @@ def sections(results: dict[str, Any]) -> list[Section]:
 
 def _paths(paths: dict[str, Any]) -> Section:
     figure, axes = panels(len(paths), 2, width=3.6, height=3.0, height_ratios=[3, 2])
-    names = [field.name for field in dataclasses.fields(control.GaussianFlow)]
     for index, (name, path) in enumerate(paths.items()):
         plane, traces = axes[index], axes[index + len(paths)]
-        fields: dict[str, Any] = {key: np.asarray(path[key]) for key in names}
-        fields["blow_up_time"] = pole = float(path["blow_up_time"])
-        gaussian = control.GaussianFlow(**fields)
+        gaussian, pole = _restored(path), float(path["blow_up_time"])
         for tokens, colour in (("first_tokens", REFERENCE), ("last_tokens", WITNESSED)):
             x, y = np.transpose(path[tokens])
             plane.scatter(x, y, s=2, color=colour, alpha=0.5, linewidth=0)
         gaussian.plot(plane)
         plane.set_title(f"{name}, to t = {path['times'][-1]:.3g}")
 
-        spread = np.trace(gaussian.covs, axis1=1, axis2=2)
+        spread = np.trace(gaussian.states.cov, axis1=1, axis2=2)
         traces.plot(gaussian.times, spread, color="C1", label="Gaussian")
         traces.plot(gaussian.times, path["token_traces"], "--", color=WITNESSED, label="tokens")
         if np.isfinite(pole):
@@ -49,6 +45,14 @@ def _paths(paths: dict[str, Any]) -> Section:
         Table(["case", "last time", "relative error of the tokens' covariance", "blow-up"], rows),
         figure,
     )
+
+
+def _restored(path: dict[str, Any]) -> control.Flow:
+    fields: dict[str, Any] = {name: np.asarray(path[name]) for name in ("times", "reached")}
+    moments = {name: np.asarray(values) for name, values in path["states"].items()}
+    fields["states"] = control.Gaussian._from_fields(moments)
+    fields["blow_up_time"] = float(path["blow_up_time"])
+    return control.Flow(**fields)
 
 
 def _quadrature(cases: dict[str, Any]) -> Section:

@@ -64,7 +64,7 @@ def _paths(seed: int, tokens: int) -> dict[str, Any]:
     start = control.Gaussian(_MEAN, _COV)
     cloud = sampling.gaussian(_MEAN, _COV)(jax.random.key(seed), tokens)
     exploding = control.AttentionField(A=0 * _A, B=_B / 4, V=_EYE, b=[3.0, 1.0])
-    pole = float(control.gaussian_flow(exploding, start, [0.0, 10.0]).blow_up_time)
+    pole = float(control.flow(exploding, start, [0.0, 10.0]).blow_up_time)
     cases = {
         "stable": (_stable_field(0.25), 6.0),
         "stable, sharp attention": (_stable_field(1.0), 3.0),
@@ -79,10 +79,10 @@ def _path(
     field: control.AttentionField, start: control.Gaussian, cloud: Measure, end: float
 ) -> dict[str, Any]:
     times = np.linspace(0, end, _FRAMES)
-    gaussian = control.gaussian_flow(field, start, times)
-    points = np.asarray(control.flow(field, cloud, times, tolerance=1e-5).points)
+    gaussian = control.flow(field, start, times)
+    points = np.asarray(control.flow(field, cloud, times, tolerance=1e-5).states.points)
     covs = np.array([np.cov(frame.T, bias=True) for frame in points])
-    error = np.linalg.norm(covs[-1] - gaussian.covs[-1]) / np.linalg.norm(gaussian.covs[-1])
+    error = np.linalg.norm(covs[-1] - gaussian[-1].cov) / np.linalg.norm(gaussian[-1].cov)
     return gaussian.to_dict() | {
         "first_tokens": points[0].round(3),
         "last_tokens": points[-1].round(3),
@@ -96,7 +96,7 @@ def _quadrature(orders: list[int]) -> dict[str, Any]:
     rows = {}
     for name, B in {"mild": _SKEWED, "doubled": 2 * _SKEWED, "sharp": _B}.items():
         field = control.AttentionField(A=_A, B=B, V=-_EYE)
-        expected = control.gaussian_flow(field, start, times)[-1]
+        expected = control.flow(field, start, times)[-1]
         rules = (sampling.quadrature(_MEAN, _COV, order=order) for order in orders)
         ends = (control.Gaussian.fit(control.flow(field, rule, times)[-1]) for rule in rules)
         rows[name] = {
@@ -116,18 +116,18 @@ def _closed_forms(seed: int, trials: int) -> dict[str, float]:
     blow_up, steering = [], []
     for _ in range(trials):
         start, target = random_gaussian(), random_gaussian()
-        end = control.gaussian_flow(control.steer(start, target), start, [0.0, 1.0])[-1]
+        end = control.flow(control.steer(start, target), start, [0.0, 1.0])[-1]
         steering.append(_gap(end, target))
 
         # A positive diagonal gives B + Bᵀ a positive eigenvalue, so the covariance blows up.
         B = np.where(_EYE, rng.uniform(0.5, 1.5, (2, 2)), rng.normal(size=(2, 2)))
         pole = 1 / np.linalg.eigvals(np.asarray(start.cov) @ (B + B.T)).real.max()
         field = control.AttentionField(A=0 * _A, B=B, V=_EYE)
-        found = control.gaussian_flow(field, start, [0.0, 2 * pole]).blow_up_time
+        found = control.flow(field, start, [0.0, 2 * pole]).blow_up_time
         blow_up.append(abs(float(found) - pole))
 
     stable = _stable_field(1.0)
-    settled = control.gaussian_flow(stable, control.Gaussian(_MEAN, _COV), [0.0, 40.0])[-1]
+    settled = control.flow(stable, control.Gaussian(_MEAN, _COV), [0.0, 40.0])[-1]
     return {
         "blow_up": float(np.max(blow_up)),
         "steering": float(np.max(steering)),

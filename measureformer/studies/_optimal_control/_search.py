@@ -22,7 +22,7 @@ def exactness(rng: np.random.Generator, *, problems: int) -> float:
         for _ in range(problems):
             data = tasks.draw(rng, 6, tokens=3)
             actions = control.Actions.sample(tasks.new_key(rng), 5, dim=DIM)
-            plan = control.solve(data, actions, depth=3, cells=8)
+            plan = control.solve(actions, data, depth=3, cells=8)
             risks = {
                 choices: float(data.risk(actions[choices].model(), cells=8))
                 for choices in itertools.product(range(5), repeat=3)
@@ -37,7 +37,7 @@ def errors_by_count(
     """Return the training and test error of the best plan among the first k actions, for each k."""
     # Repeating the first k actions changes no minimum, and lets every k share one compilation.
     nested = (actions[np.arange(len(actions)) % count] for count in counts)
-    plans = [control.solve(data, each, depth=DEPTH, cells=CELLS) for each in nested]
+    plans = [control.solve(each, data, depth=DEPTH, cells=CELLS) for each in nested]
     return {
         "training": [plan.value for plan in plans],
         "test": [float(test.risk(plan.model)) for plan in plans],
@@ -50,11 +50,11 @@ def tiny_bounds(rng: np.random.Generator, *, pairs: int, resamples: int) -> dict
     for index in range(resamples):
         if index % _RESAMPLES_PER_SET == 0:
             actions = control.Actions.sample(tasks.new_key(rng), tasks.TINY_ACTIONS, dim=1)
-        plan = control.solve(task.draw(rng, pairs), actions, depth=DEPTH, cells=TINY_CELLS)
+        plan = control.solve(actions, task.draw(rng, pairs), depth=DEPTH, cells=TINY_CELLS)
         bounds = [
-            control.finite_class_bound(plan, quantized=True),
-            control.wasserstein_bound(plan, metric="tv"),
-            control.wasserstein_bound(plan),
+            control.risk_bound(plan, quantized=True),
+            control.risk_bound(plan, method="total-variation", quantized=True),
+            control.risk_bound(plan, method="wasserstein", quantized=True),
         ]
         runs.append((float(task.law.risk(plan.model, cells=TINY_CELLS)), bounds))
     return _summary(pairs, runs, task.law)
@@ -67,8 +67,8 @@ def published_bounds(
     test, runs = tasks.draw(rng, _TEST_PAIRS), []
     for _ in range(resamples):
         choices = control.Actions.sample(tasks.new_key(rng), actions, dim=DIM)
-        plan = control.solve(tasks.draw(rng, pairs), choices, depth=DEPTH, cells=CELLS)
-        runs.append((float(test.risk(plan.model)), [control.finite_class_bound(plan)]))
+        plan = control.solve(choices, tasks.draw(rng, pairs), depth=DEPTH, cells=CELLS)
+        runs.append((float(test.risk(plan.model)), [control.risk_bound(plan)]))
     return _summary(pairs, runs, test)
 
 
@@ -80,18 +80,17 @@ def quantization(
     choices = control.Actions.sample(tasks.new_key(rng), actions, dim=DIM)
     rows = []
     for cells in grids:
-        plan = control.solve(data, choices, depth=DEPTH, cells=cells)
+        plan = control.solve(choices, data, depth=DEPTH, cells=cells)
         exact, rounded = test.push(plan.model), test.push(plan.model, cells=cells)
         moves = np.asarray(exact.inputs.points) - np.asarray(rounded.inputs.points)
-        quantized = control.finite_class_bound(plan, quantized=True)
         rows.append(
             {
                 "cells": cells,
                 "error": float(np.linalg.norm(moves, axis=2).max()),
                 "error_bound": plan.rounding_error,
                 "risk": float(exact.risk()),
-                "direct_bound": control.finite_class_bound(plan).value,
-                "transferred_bound": control.transfer_bound(plan, quantized).value,
+                "direct_bound": control.risk_bound(plan).value,
+                "transferred_bound": control.risk_bound(plan, quantized=True).transfer().value,
             }
         )
     return rows

@@ -50,13 +50,14 @@ def _actions(counts: list[int], runs: list[dict[str, Any]]) -> Section:
 
 def _bounds(by_task: dict[str, list[dict[str, Any]]]) -> Section:
     figure, axes = panels(len(by_task), height=3.8)
-    styles = {"finite-class": "o-", "total-variation": "^--", "Wasserstein": "s:"}
+    styles = {"finite-class": "o-", "total-variation": "^--", "wasserstein": "s:"}
     table = []
     for ax, (task, rows) in zip(axes, by_task.items(), strict=True):
         sizes = [row["pairs"] for row in rows]
         for method in rows[0]["bounds"]:
             values = [row["bounds"][method] for row in rows]
-            ax.loglog(sizes, values, styles[method], color=PROVEN, label=f"{method} bound")
+            label = f"{method.replace('wasserstein', 'Wasserstein')} bound"
+            ax.loglog(sizes, values, styles[method], color=PROVEN, label=label)
         ax.loglog(sizes, [row["risk"] for row in rows], "o-", color=WITNESSED, label="true risk")
         ax.axhline(rows[-1]["ceiling"], color=REFERENCE, label="loss ceiling")
         ax.axhline(rows[-1]["constant_risk"], color=REFERENCE, ls="--", label="best constant")

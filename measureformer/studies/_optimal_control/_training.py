@@ -47,7 +47,7 @@ def robust_plans(rng: np.random.Generator, *, resamples: int) -> dict[str, Any]:
     runs = []
     for _ in range(resamples):
         actions = control.Actions.sample(tasks.new_key(rng), tasks.TINY_ACTIONS, dim=1)
-        solve = functools.partial(control.solve, task.draw(rng, 35), actions, depth=DEPTH)
+        solve = functools.partial(control.solve, actions, task.draw(rng, 35), depth=DEPTH)
         runs.append([risks(solve(cells=TINY_CELLS, epsilon=each)) for each in PLAN_EPSILONS])
     return {
         test: np.mean([[plan[test] for plan in run] for run in runs], axis=0) for test in runs[0][0]
