@@ -13,7 +13,13 @@ from jax import Array, lax
 
 from measureformer.kernels import _grid
 from measureformer.kernels._operation import Operation
-from measureformer.kernels._problem import Problem, centred_keys, finite_shift, pose, prepare
+from measureformer.kernels._problem import (
+    Problem,
+    centred_keys,
+    pose,
+    prepare,
+    relative_log_weights,
+)
 from measureformer.kernels._tiled import tiled
 
 # Nodes per axis, by head dimension.
@@ -43,8 +49,7 @@ def _chebyshev(problem: Problem) -> Array:
     (m, heads, d), (_, groups, e) = p.q.shape, p.v.shape
     # The query heads of one group share a grid.
     q = (p.scale * p.q).reshape(m, groups, -1, d).swapaxes(0, 1).reshape(groups, -1, d)
-    heaviest = finite_shift(lax.stop_gradient(p.log_weights).max(axis=1, keepdims=True))
-    arrays = q, centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1), p.log_weights - heaviest
+    arrays = q, centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1), relative_log_weights(p)
 
     def head(arrays: tuple[Array, ...]) -> Array:
         (choice,) = Operation(choose_grid)(*lax.stop_gradient(arrays))

@@ -13,7 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from measureformer.kernels._problem import Problem, centred_keys, finite_shift, order, prepare
+from measureformer.kernels._problem import (
+    Problem,
+    centred_keys,
+    order,
+    prepare,
+    relative_log_weights,
+)
 
 _WIDEST = 256
 # The queries' entry in the first extra column, which extends the short range of float16.
@@ -75,8 +81,7 @@ def _cudnn(problem: Problem, scale: float) -> Array:
     (m, heads, _), (n, groups, e) = p.q.shape, p.v.shape
     q, k = p.scale * p.q, centred_keys(p)
     if problem.log_weights is not None:
-        heaviest = finite_shift(lax.stop_gradient(p.log_weights).max(axis=1, keepdims=True))
-        q, k = fold(q, k, (p.log_weights - heaviest).T / scale, problem.dtype)
+        q, k = fold(q, k, relative_log_weights(p).T / scale, problem.dtype)
 
     def widen(x: Array, rows: int) -> Array:
         padding = (0, rows), (0, 0), (0, _width(problem) - x.shape[2])

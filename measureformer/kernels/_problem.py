@@ -207,6 +207,12 @@ def centred_keys(problem: Problem) -> Array:
     return problem.k - jnp.where(far & live, nearest, 0)
 
 
+def relative_log_weights(problem: Problem) -> Array:
+    """The log-weights of a prepared problem, shifted so that each head's heaviest key has 0."""
+    heaviest = jax.lax.stop_gradient(problem.log_weights).max(axis=1, keepdims=True)
+    return problem.log_weights - finite_shift(heaviest)
+
+
 def bias_keys(problem: Problem) -> Array:
     """The keys of a prepared problem, with a real key at padding, where a bias may be undefined."""
     heaviest = jnp.argmax(problem.log_weights, axis=1)[None, :, None]

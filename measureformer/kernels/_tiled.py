@@ -28,6 +28,7 @@ from measureformer.kernels._problem import (
     divisor,
     finite_shift,
     prepare,
+    relative_log_weights,
 )
 from measureformer.kernels._tiles import Keys, Plan, Queries
 
@@ -50,8 +51,7 @@ def _tiled(problem: Problem, plan: Plan, constants: Any) -> Array:
 def sides(problem: Problem, *, biased: bool) -> tuple[Queries, Keys]:
     """The queries and the keys, with a key head for each query head and log-weights up to 0."""
     p = prepare(problem)
-    heaviest = lax.stop_gradient(p.log_weights).max(axis=1, keepdims=True)
-    log_weights = (p.log_weights - finite_shift(heaviest)).T
+    log_weights = relative_log_weights(p).T
     repeats = p.q.shape[1] // p.k.shape[1]
     k, log_weights, v = (jnp.repeat(x, repeats, 1) for x in (centred_keys(p), log_weights, p.v))
     given_q, given_k = (p.q, bias_keys(p)) if biased else (None, None)
