@@ -82,7 +82,7 @@ def _load(stream: IO[bytes], size: int) -> np.ndarray:
             "it holds pickled Python objects, which are never loaded. "
             "Save an array of numbers whose rows have equal length."
         )
-    if math.prod(shape) * max(dtype.itemsize, 1) > size:
+    if min(shape, default=0) < 0 or math.prod(shape) * max(dtype.itemsize, 1) > size:
         raise ValueError(f"it is too short for its array of shape {shape}. Copy or save it again.")
     with _damage():
         stream.seek(0)

@@ -92,7 +92,8 @@ def load(path: str | os.PathLike[str], *, dtype: Any = None) -> Any:
             return _read(file, dtype)
     except safetensors.SafetensorError as error:
         raise ValueError(
-            f"Cannot load {path}: it is truncated or damaged ({error}). Copy or save it again."
+            f"Cannot load {path}: it is truncated or damaged ({error!s:.200}). "
+            "Copy or save it again."
         ) from error
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}") from error
@@ -122,7 +123,9 @@ def _read(file: Any, dtype: Any) -> Frozen:
         except (TypeError, AttributeError) as error:
             raise ValueError(f"the array {name!r} has a type that NumPy lacks.") from error
         require_intact(array, name, checksum)
-        return _to_jax(array, dtype)
+        # Log-weights are kept in float32 or wider.
+        is_mass = dtype is not None and name.rpartition(".")[2] == "log_weights"
+        return _to_jax(array, jnp.promote_types(dtype, "float32") if is_mass else dtype)
 
     model = rebuild(structure, take)
     if not isinstance(model, Frozen):

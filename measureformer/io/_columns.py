@@ -14,6 +14,8 @@ MAX_COLUMNS = 2**16
 MAX_VALUES = 2**26
 WEIGHT_NAMES = ("weight", "weights")
 
+_MAX_NAMED = 12
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -74,9 +76,12 @@ def choose(
         return asked, weights
 
     left_out = dict.fromkeys(named, "is not used as weights") | unfit
-    for j, reason in left_out.items():
-        if reason and j != weights:
-            request.notices.append(f"left out {label(names, j)}, which {reason}.")
+    told = [j for j, reason in left_out.items() if reason and j != weights]
+    request.notices.extend(
+        f"left out {label(names, j)}, which {left_out[j]}." for j in told[:_MAX_NAMED]
+    )
+    if len(told) > _MAX_NAMED:
+        request.notices.append(f"left out {len(told) - _MAX_NAMED:,} more such columns.")
     coordinates = [j for j in range(len(names)) if j not in left_out and j != weights]
     if not coordinates:
         raise ValueError(
@@ -97,7 +102,7 @@ def quote(text: str) -> str:
 
 def listing(names: Sequence[str]) -> str:
     """Quote the first few of `names`."""
-    return ", ".join(map(quote, names[:12])) + (", ..." if len(names) > 12 else "")
+    return ", ".join(map(quote, names[:_MAX_NAMED])) + (", ..." if len(names) > _MAX_NAMED else "")
 
 
 def fold(name: str) -> str:

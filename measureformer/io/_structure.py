@@ -131,7 +131,8 @@ def _instance(tag: str, fields: dict[str, Any], where: str) -> Frozen:
         if cls.__module__.startswith("measureformer.core."):
             return _construct(cls, fields)
     except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{where} is not a valid {cls.__name__}: {error}") from error
+        reason = f"{error!s:.400}".removesuffix(".")
+        raise ValueError(f"{where} is not a valid {cls.__name__}: {reason}.") from error
     # Another's constructor may take other arguments or change them, so it is skipped, as by JAX.
     return cls._from_fields(fields)
 
@@ -150,9 +151,7 @@ def _construct(cls: Any, fields: dict[str, Any]) -> Frozen:
     )
     # Normalising again would change the last bits.
     is_normalised = np.allclose(checked.log_weights, fields["log_weights"], atol=1e-3)
-    is_wide = checked.log_weights.dtype == fields["log_weights"].dtype
-    keep = is_wide and is_normalised
-    return checked.replace(log_weights=fields["log_weights"]) if keep else checked
+    return checked.replace(log_weights=fields["log_weights"]) if is_normalised else checked
 
 
 _annotations = functools.cache(typing.get_type_hints)

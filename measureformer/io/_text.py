@@ -28,7 +28,7 @@ def read_text(
     guessing = delimiter is None and decimal is None
     delimiter = delimiter or find_delimiter(data, decimal)
     head = sample(rows(data, delimiter))
-    require_size(lines, max((len(row.cells) for row in head[-1:]), default=1))
+    require_size(1, max((len(row.cells) for row in head), default=1))
     if guessing and delimiter == ",":
         _require_two_columns(head, request)
     layout = find_layout(head, delimiter, header, request)

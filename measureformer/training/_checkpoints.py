@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from measureformer.results._files import require_writable
+
 
 def digest(tree: Any) -> str:
     """Hash the shapes, types and values of a pytree's leaves."""
@@ -45,7 +47,9 @@ class Checkpoints:
         self._run = run
         self._batch_at = batch_at
         self.folder = self._directory.resolve() / "checkpoints"
-        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.folder.is_dir():
+            require_writable(self.folder)
+            self.folder.mkdir(parents=True, exist_ok=True)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1,
             step_prefix="step",
@@ -62,7 +66,13 @@ class Checkpoints:
             run=ocp.args.JsonSave(self._record(done)),
             arrays=ocp.args.StandardSave(_arrays(state, losses)),
         )
-        self._manager.save(done, args=contents, force=True)
+        try:
+            self._manager.save(done, args=contents, force=True)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            raise OSError(
+                f"Cannot save step {done} in {self._directory}; is the disk full? Any earlier "
+                "checkpoint is whole, so make room and run the same call again."
+            ) from error
 
     def restore(self, state: Any, losses: np.ndarray) -> tuple[int, Any, np.ndarray]:
         """Return the steps done, the state and the losses: those given, if nothing is saved."""

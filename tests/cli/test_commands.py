@@ -1,4 +1,5 @@
 import json
+import typing
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import measureformer as mf
 from measureformer import studies
 from measureformer.cli import main
+from measureformer.cli._study import Name
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +75,10 @@ def test_a_model_is_a_checkpoint_or_a_name(calls, tmp_path):
         ("probe b.txt --model b.txt", "Cannot load"),
         ("probe --model some/name --depth 3", "--depth"),
         ("probe --seed -1", "--seed"),
+        ("probe --columns x,y", "--columns needs a point file"),
+        ("probe --model ~nobody-at-all/model b.txt", "no folder"),
+        ("probe \x1b[2J<b>$.csv", r"\x1b[2J<b>$.csv: No such file"),
+        ("study search-shift --scale paper", "Unknown scale 'paper'"),
         ("w1 b.txt line.txt", "dimensions differ"),
         ("study search-shift --dim 8", "no --dim"),
     ],
@@ -82,6 +88,31 @@ def test_a_mistake_exits_2_with_one_message_and_no_work(command, message, calls,
     out, err = capsys.readouterr()
     assert message in err and len(err.splitlines()) == 1
     assert not (out or calls or (tmp_path / "reports").exists())
+
+
+def test_every_study_has_a_name_on_the_command_line():
+    named = {name.replace("-", "_") for name in typing.get_args(Name)}
+    assert named == set(studies.__all__) - {"probe", "probe_model"}
+
+
+def test_standardizing_survives_huge_coordinates(calls, tmp_path):
+    (tmp_path / "huge.txt").write_text("1e300\n-1e300\n")
+    assert main(["probe", "huge.txt", "--standardize"]) == 0
+    np.testing.assert_allclose(calls[0][0][0].points, [[1], [-1]])
+
+
+def test_a_disk_that_fills_during_the_work_still_prints_the_result(
+    calls, capsys, full_disk, tmp_path
+):
+    main(["probe"])
+    before = (tmp_path / "reports/probe/report.json").read_bytes()
+    capsys.readouterr()
+    with full_disk(100):
+        assert main(["probe", "b.txt", "--json"]) == 2
+    out, err = capsys.readouterr()
+    assert json.loads(out)["results"] == {"answer": 1}
+    assert "report.json: File too large. Nothing was replaced." in err
+    assert (tmp_path / "reports/probe/report.json").read_bytes() == before
 
 
 def test_an_interrupt_keeps_the_earlier_report(calls, monkeypatch, tmp_path):

@@ -189,6 +189,34 @@ save(sys.argv[1], model)
     assert_identical(mf.load(path), old)
 
 
+def test_a_full_disk_or_a_folder_in_the_way_keeps_what_was_there(path, full_disk):
+    old, new = mf.Linear([[1.0]]), mf.Linear(np.ones((64, 64)))
+    mf.save(path, old)
+    with pytest.raises(OSError, match="Nothing was replaced"), full_disk(1000):
+        mf.save(path, new)
+    with pytest.raises(OSError, match="not a regular file"):
+        mf.save(path.parent, new)
+    assert list(path.parent.iterdir()) == [path]
+    assert_identical(mf.load(path), old)
+
+
+def test_damage_to_an_option_is_noticed(path):
+    mf.save(path, mf.Norm(np.ones(2), eps=0.25))
+    path.write_bytes(path.read_bytes().replace(b"0.25", b"0.35"))
+    with pytest.raises(ValueError, match="structure fails its checksum"):
+        mf.load(path)
+
+
+def test_a_narrow_dtype_neither_overflows_nor_narrows_the_masses(path):
+    mf.save(path, mf.Linear([[1e6]]))
+    with pytest.raises(ValueError, match="too large for float16"):
+        mf.load(path, dtype="float16")
+    mf.save(path, mf.Measure([0.0, 1.0], [1, 2]))
+    mu = mf.load(path, dtype="float16")
+    assert (mu.points.dtype, mu.log_weights.dtype) == ("float16", "float32")
+    np.testing.assert_allclose(mu.weights, [1 / 3, 2 / 3], rtol=1e-6)
+
+
 GOOD = (DATA / "checkpoint-1-image.safetensors").read_bytes()
 BAD_FILES = {
     "empty": (b"", "empty or truncated"),

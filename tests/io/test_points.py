@@ -235,6 +235,17 @@ def test_an_archive_is_measured_unpacked(read, monkeypatch):
         read(npz(np.zeros(2**18)))
 
 
+def test_an_archive_that_could_unpack_without_bound_is_refused(read):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("points.npy", npy(POINTS))
+    with pytest.raises(ValueError, match="not compressed as NumPy does"):
+        read(buffer.getvalue())
+
+
+def test_many_columns_of_text_give_few_notices(read):
+    assert "left out 88 more such columns" in read(3 * ("1.5" + ",a" * 100 + "\n"))[2]
+
+
 def test_a_spreadsheet_is_recognised(read):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("xl/workbook.xml", "")

@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,23 +58,47 @@ def test_a_users_text_stays_text():
     assert NASTY in str(report)
 
 
+def test_control_characters_and_undecodable_names_are_spelled_out():
+    text = "\x1b[2J\udcff"
+    figure, (ax,) = panels()
+    ax.set_title(literal(text))
+    report = example(sections=[Section(text, "", Table([text], [[text]]), figure, summary=True)])
+    assert str(report).count(r"\x1b[2J\udcff") == 3
+    assert r"\x1b[2J\udcff" in report.to_html()
+
+
 def test_a_failed_claim_shows_beside_a_summary():
     section = Section("Summary", table=Table(["a"], [[1]]), summary=True)
     failed = Claim.check("too-large", "It is small.", 2, high=1)
     assert "too-large" in str(example(sections=[section], claims=[failed]))
 
 
-def test_a_failed_save_keeps_the_earlier_report(tmp_path, monkeypatch):
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_full_disk_keeps_both_earlier_files(tmp_path, full_disk):
     example().save(tmp_path)
-    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-
-    def full_disk(self):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(Report, "to_html", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    before = files(tmp_path)
+    # There is room for the JSON, but not for the page.
+    with pytest.raises(OSError, match=r"Nothing was replaced.*report\.html"), full_disk(1000):
         example(name="later").save(tmp_path)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert files(tmp_path) == before
+
+
+def test_an_interrupt_at_the_last_write_keeps_both_earlier_files(tmp_path):
+    example().save(tmp_path)
+    before = files(tmp_path)
+    with pytest.raises(KeyboardInterrupt), mock.patch("os.fsync") as fsync:
+        fsync.side_effect = [None, KeyboardInterrupt]
+        example(name="later").save(tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_saving_again_keeps_a_private_file_private(tmp_path):
+    page = example().save(tmp_path)
+    page.chmod(0o600)
+    assert example().save(tmp_path).stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(
@@ -83,6 +108,7 @@ def test_a_failed_save_keeps_the_earlier_report(tmp_path, monkeypatch):
         ("[1, 2]", "not a whole"),
         ('{"format": 1}', "not a whole"),
         ('{"format": 2}', "upgrade"),
+        (example().to_json().replace('"holds": true', '"holds": "yes"'), "not a whole"),
     ],
 )
 def test_other_files_are_refused(tmp_path, content, message):
@@ -97,6 +123,11 @@ def test_an_unwritable_folder_is_found_without_creating_anything(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match="Choose another folder"):
         require_writable(tmp_path / "file" / "folder")
+    with pytest.raises(OSError, match="too long"):
+        require_writable(tmp_path / "new" / ("x" * 300))
+    (tmp_path / "report.json").mkdir()
+    with pytest.raises(OSError, match="not a regular file"):
+        require_writable(tmp_path, "report.json")
 
 
 def test_a_format_1_report_opens_whole():

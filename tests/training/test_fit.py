@@ -164,6 +164,22 @@ def test_a_damaged_checkpoint_names_the_remedy(tmp_path):
         run(directory=tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, full_disk):
+    with pytest.raises(KeyboardInterrupt):
+        run(batches=interrupted_at(3), directory=tmp_path, save_every=0)
+    with pytest.raises(OSError, match="is the disk full"), full_disk(100):
+        run(directory=tmp_path)
+    assert_same(run(batches=interrupted_at(1), directory=tmp_path), run())
+
+
+def test_an_unwritable_folder_is_found_before_the_first_step(tmp_path, full_disk):
+    (tmp_path / "checkpoints").mkdir()
+    run(steps=1)
+    with pytest.raises(OSError, match="Cannot write in"), full_disk(0):
+        run(batches=interrupted_at(1), directory=tmp_path)
+
+
 def test_divergence_comes_back_as_data():
     result = run(optimizer=optax.sgd(1e12))
     losses = json.loads(json.dumps(result.to_dict(), allow_nan=False))["losses"]

@@ -36,14 +36,18 @@ def prepare_image(name_or_folder: str | os.PathLike[str], image: Any) -> np.ndar
     height, width = model.pair("image_size", 224)
     picture = _open(image, _MODES[channels]).resize((width, height), resample)
     pixels = np.asarray(picture, np.float64).reshape(height, width, channels)
-    if config.flag("do_rescale", True):
-        pixels *= config.number("rescale_factor", 1 / 255)
-    if config.flag("do_normalize", True):
-        mean, std = (_per_channel(config, name, channels) for name in ("image_mean", "image_std"))
-        if not std.all():
-            raise config.refusal("image_std", "it must not be zero")
-        pixels = (pixels - mean) / std
-    return pixels.astype(np.float32)
+    with np.errstate(all="ignore"):
+        if config.flag("do_rescale", True):
+            pixels *= config.number("rescale_factor", 1 / 255)
+        if config.flag("do_normalize", True):
+            pixels -= _per_channel(config, "image_mean", channels)
+            pixels /= _per_channel(config, "image_std", channels)
+        pixels = pixels.astype(np.float32)
+    if not np.isfinite(pixels).all():
+        raise ValueError(
+            f"{path} makes the pixels infinite. Check its rescale_factor, image_mean and image_std."
+        )
+    return pixels
 
 
 def _open(image: Any, mode: str) -> Any:

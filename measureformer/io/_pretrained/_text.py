@@ -75,9 +75,16 @@ def tokenize(name_or_folder: str | os.PathLike[str], text: str) -> Tokens:
             tokenizer = tokenizer.compile()
         ids = tokenizer.encode(text).ids
         bare = tokenizer.encode(text, add_special_tokens=False).ids
-    except Exception as error:  # tokenizers raises nothing more specific.
-        raise ValueError(f"The tokenizer in {path} cannot read this text: {error}") from error
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises a bare Exception, or panics.
+        raise ValueError(
+            f"The tokenizer in {path} is damaged, or cannot read this text ({error!s:.200}). "
+            "Fetch it again, or upgrade tokenizers."
+        ) from error
     if not bare or text.isspace():
         raise ValueError("The text is empty, to the model's tokenizer; give at least one word.")
-    start = next(i for i in range(len(ids)) if ids[i : i + len(bare)] == bare)
+    start = next((i for i in range(len(ids)) if ids[i : i + len(bare)] == bare), None)
+    if start is None:
+        raise ValueError(f"The tokenizer in {path} drops the text itself. Fetch it again.")
     return Tokens(ids[:start], bare, ids[start + len(bare) :], tokenizer)

@@ -35,7 +35,8 @@ class Weights(contextlib.ExitStack):
             except safetensors.SafetensorError as error:
                 self.close()
                 raise ValueError(
-                    f"{path} is truncated or not a safetensors file ({error}); fetch it again."
+                    f"{path} is truncated or not a safetensors file ({error!s:.200}); "
+                    "fetch it again."
                 ) from error
             for key in file.keys():  # noqa: SIM118 (it is not a dict)
                 if _canonical(key) in self._unread:
@@ -125,4 +126,4 @@ def _weight_files(source: Source) -> list[Path]:
 
 
 def _is_file_name(value: Any) -> bool:
-    return isinstance(value, str) and Path(value).name == value
+    return isinstance(value, str) and len(value) < 256 and Path(value).name == value
