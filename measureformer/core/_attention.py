@@ -165,11 +165,16 @@ class Attention(Layer, tag="attention"):
     def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """Attend from the queries `x` to the context `mu`."""
         q, k, v = self._project(mu, x, positions)
+        return self.out._apply(self._attend(q, k, v, mu, positions))
+
+    def _attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mu: Measure, positions: jax.Array | None
+    ) -> jax.Array:
         attend: Any = kernels.attend
         if mu.mesh is not None and mu.axis is not None:
             attend = functools.partial(attend_sharded, mu.mesh, mu.axis)
         ordered = self._reads_positions
-        heads = attend(
+        return attend(
             q,
             k,
             v,
@@ -182,7 +187,6 @@ class Attention(Layer, tag="attention"):
             score_bias=None if self.encoding is None else self.encoding._score_bias,
             backend=self.backend,
         )
-        return self.out._apply(heads)
 
     @property
     def _reads_positions(self) -> bool:

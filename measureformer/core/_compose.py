@@ -9,7 +9,8 @@ from measureformer.core._attention import Attention
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure, moved
 from measureformer.core._pointwise import MLP, require_sizes
-from measureformer.core._pytree import format_call
+from measureformer.core._printing import counted
+from measureformer.results._text import format_call
 
 
 class Composite(Layer):
@@ -27,7 +28,7 @@ class Composite(Layer):
         self._assign(layers=layers)
 
     def __repr__(self) -> str:
-        return format_call(type(self).__name__, [repr(layer) for layer in self.layers])
+        return format_call(type(self).__name__, counted(map(repr, self.layers)))
 
     @property
     def _reads_context(self) -> bool:
@@ -107,7 +108,16 @@ class Residual(Composite, tag="residual", init=False):
 
 
 class Cross(Composite, tag="cross", init=False):
-    """A chain that moves only the queries: each of its layers gets the context as given."""
+    """A chain that moves only the queries: each of its layers gets the context as given.
+
+    Examples:
+        Queries on the line read a context in the plane, twice.
+
+        >>> attention = Attention.init(jax.random.key(0), dim=2, query_dim=1)
+        >>> model = Cross(Residual(attention), Residual(attention))
+        >>> model(Measure([[0.0, 1.0], [2.0, 3.0]]), Measure([0.0, 1.0, 2.0])).points.shape
+        (3, 1)
+    """
 
     def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """Send the queries `x` through the chain, against the fixed context."""

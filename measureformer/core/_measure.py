@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core._atoms import as_log_weights, as_points, as_positions
+from measureformer.core._printing import atom_table
 from measureformer.core._pytree import Frozen, is_concrete, keeps_float64, static
 
 
@@ -27,6 +28,11 @@ class Measure(Frozen, tag="measure"):
 
     Examples:
         >>> mu = Measure([0.0, 4.0], [3, 1])
+        >>> print(mu)
+        Measure(points=float32[2, 1], log_weights=float32[2])
+           weight  x0
+        0    0.75   0
+        1    0.25   4
         >>> print(mu.expect(lambda x: x).round(3))
         [1.]
     """
@@ -46,6 +52,7 @@ class Measure(Frozen, tag="measure"):
         log_weights = as_log_weights(weights, log_weights, n, dtype)
         if is_concrete(points, log_weights):
             points = _checked_points(np.asarray(points), np.asarray(log_weights))
+            points, log_weights = _on_device(points), _on_device(log_weights)
         else:
             points = _finite_padding(points, log_weights)
         self._assign(
@@ -89,18 +96,30 @@ class Measure(Frozen, tag="measure"):
             )
         if extra == 0:
             return self
+        xp = _library(self)
+        points, log_weights, positions = jax.tree.map(
+            xp.asarray, (self.points, self.log_weights, self.positions)
+        )
         # Copies of a real atom keep every function that is defined on the measure finite.
-        filler = jnp.repeat(self._heaviest_point(), extra, axis=0)
-        positions = self.positions
+        heaviest = points[log_weights.argmax()][None] if xp is np else self._heaviest_point()
         if positions is not None:
-            positions = jnp.concatenate([positions, jnp.repeat(positions[-1:], extra, axis=0)])
-        return self.replace(
-            points=jnp.concatenate([self.points, filler]),
-            log_weights=jnp.pad(self.log_weights, (0, extra), constant_values=-jnp.inf),
+            positions = xp.concatenate([positions, xp.repeat(positions[-1:], extra, axis=0)])
+        padded = self.replace(
+            points=xp.concatenate([points, xp.repeat(heaviest, extra, axis=0)]),
+            log_weights=xp.pad(log_weights, (0, extra), constant_values=-np.inf),
             positions=positions,
             mesh=None,
             axis=None,
         )
+        return jax.tree.map(_on_device, padded)
+
+    def __str__(self) -> str:
+        if _library(self) is jnp or self.points.ndim != 2:
+            return repr(self)
+        return f"{self!r}\n{atom_table(*map(np.asarray, jax.tree.leaves(self)))}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
     def _evaluate(self, f: Callable[[jax.Array], Any]) -> Any:
         # f may be undefined at padding, and 0 × NaN would spoil both value and gradient.
@@ -111,8 +130,11 @@ class Measure(Frozen, tag="measure"):
         return jax.lax.stop_gradient(self.points[jnp.argmax(self.log_weights)][None])
 
 
+@keeps_float64
 def stack(measures: Sequence[Measure]) -> Measure:
     """Pad measures to one length and stack them along a new first axis, for `jax.vmap`.
+
+    The result is a pytree, so `jax.tree.map(lambda leaf: leaf[rows], stacked)` takes a batch.
 
     Examples:
         >>> batch = stack([Measure([0.0, 2.0]), Measure([5.0])])
@@ -121,9 +143,12 @@ def stack(measures: Sequence[Measure]) -> Measure:
     """
     measures = _alike(measures, "stack")
     n = max(len(mu.points) for mu in measures)
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *(mu.pad(n) for mu in measures))
+    padded = [mu.pad(n) for mu in measures]
+    xp = _library(*padded)
+    return jax.tree.map(lambda *leaves: _on_device(xp.stack(leaves)), *padded)
 
 
+@keeps_float64
 def mix(measures: Sequence[Measure], weights: Any = None) -> Measure:
     """Return the mixture Σ πₖ μₖ, which holds the atoms of every measure.
 
@@ -164,6 +189,18 @@ def require_measure(mu: Any, name: str = "mu") -> None:
             f"{name} is a stack of measures (points of shape {mu.points.shape}). "
             "Functions take one measure: apply them to a stack with jax.vmap."
         )
+
+
+def _library(*measures: Measure) -> Any:
+    """Return NumPy if the measures can be read here, since JAX compiles for each new size."""
+    arrays = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(measures))
+    whole = all(mu.mesh is None for mu in measures)
+    return np if arrays and whole and is_concrete(measures) else jnp
+
+
+def _on_device(array: Any) -> jax.Array:
+    # Unlike jnp.asarray, this compiles nothing.
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
 
 
 def _finite_padding(points: jax.Array, log_weights: jax.Array) -> jax.Array:

@@ -8,6 +8,9 @@ from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import jax
 
+from measureformer.core._printing import brief
+from measureformer.results._text import format_call
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 TAGS: dict[str, type["Frozen"]] = {}
@@ -89,7 +92,7 @@ class Frozen:
 
     def __repr__(self) -> str:
         values = {name: getattr(self, name) for name in self._data_fields + self._static_fields}
-        parts = [f"{name}={_brief(value)}" for name, value in values.items() if value is not None]
+        parts = [f"{name}={brief(value)}" for name, value in values.items() if value is not None]
         return format_call(type(self).__name__, parts)
 
     def _assign(self, **fields: Any) -> None:
@@ -120,21 +123,6 @@ class Frozen:
     def _unflatten(cls, configuration: tuple[Any, ...], data: Any) -> Self:
         names = cls._data_fields + cls._static_fields
         return cls._from_fields(dict(zip(names, (*data, *configuration), strict=True)))
-
-
-def format_call(name: str, parts: list[str]) -> str:
-    """Write `name(parts)` on one line if it is short, and one part to a line if not."""
-    line = f"{name}({', '.join(parts)})"
-    if len(line) <= 80 and "\n" not in line:
-        return line
-    body = "".join(f"\n{part}," for part in parts).replace("\n", "\n  ")
-    return f"{name}({body}\n)"
-
-
-def _brief(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{value.dtype}{list(value.shape)}"
-    return repr(value)
 
 
 def _is_static(field: dataclasses.Field[Any]) -> bool:

@@ -164,3 +164,14 @@ SQUARE = np.eye(2)
 def test_bad_input_is_named(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_equal_blocks_print_once_and_weights_as_shapes():
+    class Bank(mf.Layer):
+        filters: list
+
+    text = repr(mf.Transformer.init(jax.random.key(0), dim=2, depth=12))
+    assert "12 × Transformer(" in text and text.count("Attention(") == 1
+    assert repr(Bank([np.ones(3), {"a": (np.ones(2),)}])) == (
+        "Bank(filters=[float64[3], {'a': (float64[2],)}])"
+    )

@@ -93,6 +93,45 @@ def test_a_mixture_mixes_expectations():
     assert mixture.expect(jnp.sum) == pytest.approx(0.75 * 1 + 0.25 * 5)
 
 
+def test_stacking_is_the_same_on_the_host_and_under_jit():
+    measures = [
+        mf.Measure([[1.0], [2.0]], [1, 3], positions=[4, 5]),
+        mf.Measure([[6.0], [7.0], [8.0]], [0, 1, 1], positions=[0, 1, 2]),
+    ]
+    stacked = mf.stack(measures)
+    np.testing.assert_array_equal(stacked.points[..., 0], [[1, 2, 2], [6, 7, 8]])
+    np.testing.assert_allclose(stacked.weights, [[0.25, 0.75, 0], [0, 0.5, 0.5]], rtol=1e-6)
+    np.testing.assert_array_equal(stacked.positions, [[4, 5, 5], [0, 1, 2]])
+    for traced in jax.jit(mf.stack)(measures), jax.jit(lambda: mf.stack(measures))():
+        jax.tree.map(np.testing.assert_array_equal, traced, stacked)
+
+
+def test_building_and_stacking_compile_nothing_for_a_new_size(caplog):
+    with jax.log_compiles():
+        mf.stack([mf.Measure(np.ones((n, 7)), np.ones(n)) for n in (101, 103)])
+        assert not caplog.records
+        jnp.ones((107, 7))
+        assert caplog.records
+
+
+def test_float64_measures_are_stacked_and_mixed_without_enabling_float64():
+    with jax.enable_x64(True):
+        measures = [mf.Measure([1 + 1e-12]), mf.Measure([0.0, 2.0])]
+    for joined in mf.stack(measures), mf.mix(measures):
+        assert np.asarray(joined.points).flat[0] == 1 + 1e-12
+
+
+def test_a_measure_prints_its_first_atoms_when_it_can():
+    mu = mf.Measure(np.arange(140.0).reshape(20, 7), positions=np.arange(20) + 100)
+    title, header, first, *_, last = str(mu).splitlines()[-11:]
+    assert header.split() == ["weight", "position", "x0", "x1", "x2", "x3", "x4", "x5", "…"]
+    assert first.split() == ["0", "0.05", "100", "0", "1", "2", "3", "4", "5", "…"]
+    assert (title, last) == (repr(mu).splitlines()[-1], "… and 12 more")
+    unreadable = [mf.stack([mu]), jax.eval_shape(lambda: mu)]
+    jax.eval_shape(unreadable.append, mu)
+    assert [str(nu) for nu in unreadable] == [repr(nu) for nu in unreadable]
+
+
 def test_a_pushforward_keeps_weights_and_positions():
     mu = mf.Measure([[3.0, 4.0], [0.0, 1.0]], [1, 3], positions=[7, 8])
     norms = mu.map(jnp.linalg.norm)
