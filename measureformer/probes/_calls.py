@@ -1,32 +1,14 @@
 """Evaluate a map of measures many times, whether or not JAX can trace it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from measureformer.core import Measure
 from measureformer.probes import _maps
-
-
-class Cloud(NamedTuple):
-    """A measure on the host, in float64. Leading axes, if any, hold a batch."""
-
-    points: np.ndarray  # [..., n, d]
-    log_weights: np.ndarray  # [..., n]
-
-
-def on_host(mu: Measure) -> Cloud:
-    """Copy one measure, or a stack of them, to the host."""
-    return Cloud(np.asarray(mu.points, np.float64), np.asarray(mu.log_weights, np.float64))
-
-
-def support(mu: Measure) -> Cloud:
-    """Copy one measure to the host, without its padding."""
-    points, log_weights = on_host(mu)
-    real = ~np.isneginf(log_weights)
-    return Cloud(points[real], log_weights[real])
+from measureformer.probes._clouds import Cloud, on_host
 
 
 class Calls:

@@ -12,13 +12,16 @@ from measureformer import bounds
 from measureformer.core import Attention, Layer, Measure
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
-from measureformer.probes._calls import Calls, support
+from measureformer.core._random import require_key
+from measureformer.probes._calls import Calls
+from measureformer.probes._checks import distinct_sizes, finite_support
+from measureformer.probes._clouds import real_rows
 from measureformer.probes._compression_heads import Cached, inputs, read_heads, readers, rewired
 from measureformer.probes._compression_result import Compression
+from measureformer.probes._distance import bracket
 from measureformer.probes._maps import Map, precise, widen
 from measureformer.results._progress import track
 from measureformer.sampling._quantize import as_indices, find_cells, merge
-from measureformer.transport._exact import wasserstein
 
 
 def compression(
@@ -53,6 +56,7 @@ def compression(
     Returns:
         Each method's error at each size, and the bound.
     """
+    require_key(key)
     require_measure(mu)
     require_sizes(repeats=repeats)
     if queries is not None:
@@ -66,7 +70,7 @@ def compression(
             trial: _Trial = _AttentionTrial(f, mu, queries, kept)
         else:
             trial = _Trial(f, mu, queries, kept)
-        checked = _checked_sizes(sizes, len(support(mu).points), len(trial.keep))
+        checked = _checked_sizes(sizes, len(real_rows(mu)), len(trial.keep))
         errors: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(len(checked)))
         distances = np.zeros(len(checked))
         for row, repeat in track(list(np.ndindex(len(checked), repeats)), "compression"):
@@ -95,10 +99,9 @@ class _Trial:
         self._call: Callable[[Measure], Measure] = (
             (lambda nu: _attend(f, nu, queries)) if isinstance(f, Layer) else Calls(f)
         )
-        self._points, log_weights = support(_finite(self._call(mu)))
-        self._weights = np.exp(log_weights)
-        centred = self._points - self._weights @ self._points
-        self.spread = float(self._weights @ np.linalg.norm(centred, axis=1))
+        self._truth = finite_support(self._call(mu))
+        points, weights = self._truth.points, self._truth.weights
+        self.spread = float(weights @ np.linalg.norm(points - weights @ points, axis=1))
 
     def run(self, key: jax.Array, size: int, capacity: int) -> tuple[dict[str, float], float]:
         """Return each method's error, and an upper bound on W1(μ, quantized)."""
@@ -117,10 +120,10 @@ class _Trial:
 
     def error(self, image: Measure) -> float:
         """Compare an output with the true one."""
-        points, log_weights = support(_finite(image))
+        truth, output = self._truth, finite_support(image)
         if isinstance(self.f, Layer):
-            return float(self._weights @ np.linalg.norm(points - self._points, axis=1))
-        return float(np.mean(wasserstein(self._points, self._weights, points, np.exp(log_weights))))
+            return float(truth.weights @ np.linalg.norm(output.points - truth.points, axis=1))
+        return float(np.mean(bracket(truth, output)))
 
     def certify(self, distances: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
         """Return the logarithm of the bound at each size, and the warnings."""
@@ -200,13 +203,12 @@ def _parts(f: Any, queries: Measure | None) -> list[Layer]:
 def _checked_sizes(sizes: Iterable[int] | None, n: int, kept: int) -> list[int]:
     if sizes is None:
         sizes = [size for k in range(1, 6) if (size := min(n, 1024) >> k) > kept]
-    given = list(sizes) if isinstance(sizes, Iterable) else [sizes]
-    require_sizes(**{f"sizes[{k}]": size for k, size in enumerate(given)})
+    given = distinct_sizes(sizes)
     if not given or min(given) <= kept or max(given) > n:
         raise ValueError(
             f"sizes must exceed the {kept} kept atoms and not the {n} that mu has, but got {given}."
         )
-    return sorted({int(size) for size in given})
+    return given
 
 
 @jax.jit
@@ -224,9 +226,3 @@ def _best(mu: Measure, scores: np.ndarray, size: int, capacity: int) -> Measure:
     log_weights -= np.logaddexp.reduce(log_weights, axis=-1, keepdims=True)
     points = np.take_along_axis(np.asarray(mu.points), order[..., None], axis=-2)
     return mu.replace(points=jax.device_put(points), log_weights=jax.device_put(log_weights))
-
-
-def _finite(image: Measure) -> Measure:
-    if not np.isfinite(support(image).points).all():
-        raise ValueError("f returned NaN or an infinity. Check its weights, or rescale the tokens.")
-    return image

@@ -12,6 +12,7 @@ from measureformer import kernels
 from measureformer.core import Attention, Cross, Layer, Measure, Residual, Sum, Transformer
 from measureformer.core._pointwise import Linear
 from measureformer.core._pytree import static
+from measureformer.probes._received import received
 from measureformer.sampling._quantize import find_cells, merge
 
 _COMPOSITES = (Transformer, Residual, Cross, Sum)
@@ -93,18 +94,11 @@ class Heads:
 def read_heads(attention: Attention, mu: Measure, queries: Measure) -> Heads:
     """Project the context into each head."""
     q, k, v = attention._project(mu, queries.points, None)
-    n, groups, dim = k.shape
-
-    def total(marks: jax.Array) -> jax.Array:
-        shares = kernels.attend(q, k, marks, mu.log_weights, scale=attention.scale)
-        return queries.weights @ shares.sum(axis=(1, 2))
-
-    # A value's gradient is the attention that it receives, and needs no array of all the pairs.
-    received = jax.grad(total)(jnp.zeros((n, groups, 1), k.dtype))[..., 0].T
+    _, groups, dim = k.shape
     grouped = q.reshape(len(q), groups, -1, dim)
     moments = jnp.einsum("m,mgri,mgrj->gij", queries.weights, grouped, grouped)
     variances, axes = jnp.linalg.eigh(moments)
     features = jnp.einsum("ngi,gij,gj->gnj", k, axes, jnp.sqrt(jnp.maximum(variances, 0)))
     points = jnp.concatenate([k, v], axis=2).swapaxes(0, 1)
     atoms = jax.vmap(lambda points: Measure(points, log_weights=mu.log_weights))(points)
-    return Heads(atoms, features, received)
+    return Heads(atoms, features, received(attention, mu, queries))

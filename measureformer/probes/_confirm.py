@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.probes._distance import atoms, paired_cost, witnessed_ratio
+from measureformer.probes._clouds import Pair, support
+from measureformer.probes._distance import paired_cost, witnessed_ratio
 from measureformer.probes._maps import Map, apply
 from measureformer.probes._particles import Move
 from measureformer.probes._slivers import into_ball, with_sliver
-
-Pair = tuple[Measure, Measure]
 
 _AGREEMENT = 1e-3
 
@@ -52,8 +51,7 @@ def confirm(
 
 
 def _spread(mu: Measure) -> float:
-    points, weights = atoms(mu)
-    points = points[weights > 0]
+    points = support(mu).points
     return float(np.ptp(points, axis=0).max() or np.abs(points).max() or 1)
 
 

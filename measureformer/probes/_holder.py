@@ -8,8 +8,10 @@ import numpy as np
 
 from measureformer.core import Measure
 from measureformer.core._pointwise import require_sizes
+from measureformer.core._random import generator
 from measureformer.probes import _rounding
-from measureformer.probes._calls import Calls, Cloud, support
+from measureformer.probes._calls import Calls
+from measureformer.probes._clouds import Cloud, support
 from measureformer.probes._holder_search import LEVELS, Family, Search
 from measureformer.probes._maps import Map, precise
 from measureformer.probes._modulus import fit_pairs
@@ -55,7 +57,7 @@ def holder(
             f"SG(α, β) needs finite alpha ≥ 1 and beta > 0, but got alpha={alpha} and beta={beta}."
         )
     call, family = Calls(f), Family(int(dim), float(alpha), float(beta))
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = generator(key)
     with precise():
         typical = Measure(math.sqrt(beta) * rng.normal(size=(3, dim)))
         rounding = _rounding.relative_rounding(call, typical)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from measureformer.probes import _rounding
-from measureformer.probes._calls import Calls, Cloud
+from measureformer.probes._calls import Calls
+from measureformer.probes._clouds import Cloud
 from measureformer.probes._log_transport import log_dual
 from measureformer.results._progress import track
 

@@ -10,10 +10,13 @@ import numpy as np
 from measureformer.core import Measure
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
+from measureformer.core._random import require_key
+from measureformer.probes._checks import finite_support
+from measureformer.probes._clouds import on_host, reach
 from measureformer.probes._confirm import confirm
-from measureformer.probes._distance import POWERS, atoms
+from measureformer.probes._distance import POWERS
 from measureformer.probes._maps import Map, apply, as_pytree, cast, precise, widen
-from measureformer.probes._particles import Jacobian, Move, worst_in_w1, worst_in_w2
+from measureformer.probes._particles import Jacobian, Move, best_first, worst_in_w1, worst_in_w2
 from measureformer.probes._slivers import Slivers
 from measureformer.probes._witness import Witness
 
@@ -66,23 +69,39 @@ def lipschitz(
         >>> round(witness.ratio, 1), witness.token
         (15.0, 0)
     """
-    require_measure(mu)
     if moves not in _MOVES.get(metric, ()):
         raise ValueError(
             f"Got metric={metric!r} and moves={moves!r}; the moves for each metric are {_MOVES}."
         )
-    f, power = as_pytree(f), POWERS[metric]
+    found = witnesses(key, f, mu, [moves], metric=metric, radius=radius, freeze=freeze, tries=tries)
+    return found[moves]
+
+
+def witnesses(
+    key: jax.Array,
+    f: Map,
+    mu: Measure,
+    kinds: Sequence[str],
+    *,
+    metric: str = "w1",
+    radius: float | None = None,
+    freeze: Sequence[int] | None = None,
+    tries: int | None = None,
+) -> dict[str, Witness]:
+    """Run `lipschitz` for several kinds of move, narrowest first, at the cost of the last alone."""
+    require_key(key)
+    require_measure(mu)
+    f, power, widest = as_pytree(f), POWERS[metric], kinds[-1]
     movable = _movable(mu, freeze)
-    radius = _ball(mu, radius, needed=moves in ("teleport", "ghost"))
+    radius = _ball(mu, radius, needed=widest in ("teleport", "ghost"))
     if tries is None:
         tries = len(movable) if len(movable) <= 32 or mu.points.size <= 2048 else 24
     require_sizes(tries=tries)
     tries = min(tries, int(movable.sum()))
+    screened = bool(tries < movable.sum())
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
 
-    screened = bool((metric, moves) != ("w2", "particle") and tries < movable.sum())
-
-    def witness(move: Move) -> Witness:
+    def witness(move: Move, moves: str) -> Witness:
         ratio, pair = confirm(f, wide, move, power=power, radius=radius, ghost=moves == "ghost")
         return Witness(
             ratio=ratio,
@@ -91,54 +110,66 @@ def lipschitz(
             metric=metric,
             moves=moves,
             radius=radius,
-            screened=screened,
+            screened=screened and (metric, moves) != ("w2", "particle"),
             mu=pair[0],
             nu=pair[1],
         )
+
+    def best(first: Witness, others: list[Move]) -> Witness:
+        if _agrees(first):
+            return first
+        # The best lead fell short of its promise, so a lesser one may overtake it.
+        rivals = [witness(move, first.moves) for move in others if move.rate > first.ratio]
+        return max([first, *rivals], key=lambda found: found.ratio)
 
     with precise():
         wide = widen(mu)
         _require_finite_image(f, wide)
         slivers = Slivers(f, wide, movable, rng)
-        for dtype in _precisions(mu, movable, moves):
+        for dtype in _precisions(mu, movable, widest):
             jacobian = Jacobian(f, cast(wide, dtype), movable)
-            leads = _search(slivers, jacobian, metric, moves, radius, tries)
-            first = witness(leads[0])
-            if abs(first.ratio - first.derivative) <= 0.005 * first.derivative:
-                return first
-        # The best lead fell short of its promise, so a lesser one may overtake it.
-        rivals = [witness(move) for move in leads[1:4] if move.rate > first.ratio]
-    return max([first, *rivals], key=lambda found: found.ratio)
+            leads = _search(slivers, jacobian, metric, widest, radius, tries)
+            firsts = [witness(leads[moves][0], moves) for moves in kinds]
+            if all(map(_agrees, firsts)):
+                break
+        return {first.moves: best(first, leads[first.moves][1:4]) for first in firsts}
+
+
+def _agrees(witness: Witness) -> bool:
+    return abs(witness.ratio - witness.derivative) <= 0.005 * witness.derivative
 
 
 def _precisions(mu: Measure, movable: np.ndarray, moves: str) -> list[type]:
     """float32 halves the cost of a large search, but saturated attention can mislead it."""
     large = mu.points.size > 1024 and moves == "particle"
-    resolved = mu.points.dtype != jnp.float64 and atoms(mu)[1][movable].min() > 1e-10
+    resolved = mu.points.dtype != jnp.float64 and on_host(mu).weights[movable].min() > 1e-10
     return [jnp.float32, jnp.float64] if large and resolved else [jnp.float64]
 
 
 def _search(
-    slivers: Slivers, jacobian: Jacobian, metric: str, moves: str, radius: float | None, tries: int
-) -> list[Move]:
-    """The most promising moves, best first."""
+    slivers: Slivers, jacobian: Jacobian, metric: str, widest: str, radius: float | None, tries: int
+) -> dict[str, list[Move]]:
+    """The most promising moves of each kind up to the widest, best first."""
     if metric == "w2":
-        leads = [worst_in_w2(jacobian, slivers.rng)]
-        if moves == "split":
-            leads += slivers.split(worst_in_w1(jacobian, slivers.rng, tries), 2)
-        return sorted(leads, key=lambda move: -move.rate)
-    leads = worst_in_w1(jacobian, slivers.rng, tries)
-    if moves != "particle":
-        leads = slivers.split(leads, 1)
-    if moves in ("teleport", "ghost") and radius is not None:
-        leads = slivers.teleport(leads, radius)
-        if moves == "ghost":
-            leads = slivers.ghost(leads, radius)
+        leads = {"particle": [worst_in_w2(jacobian, slivers.rng)]}
+        if widest == "split":
+            splits = slivers.split(worst_in_w1(jacobian, slivers.rng, tries), 2)
+            leads["split"] = best_first(leads["particle"] + splits)
+        return leads
+    leads = {"particle": worst_in_w1(jacobian, slivers.rng, tries)}
+    if widest != "particle":
+        leads["split"] = slivers.split(leads["particle"], 1)
+    if widest in ("teleport", "ghost") and radius is not None:
+        leads["teleport"] = slivers.teleport(leads["split"], radius)
+        if widest == "ghost":
+            leads["ghost"] = slivers.ghost(leads["teleport"], radius)
     return leads
 
 
 def _movable(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
-    movable = atoms(mu)[1] > 1e-100  # lighter atoms would overflow the rates' squares
+    movable = on_host(mu).weights > 1e-100  # lighter atoms would overflow the rates' squares
+    if freeze is not None and not np.iterable(freeze):
+        raise TypeError(f"freeze must list indices of atoms; for one, pass freeze=[{freeze}].")
     frozen = np.asarray([] if freeze is None else list(freeze))
     if frozen.size:
         n = len(movable)
@@ -151,27 +182,24 @@ def _movable(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
 
 
 def _ball(mu: Measure, radius: float | None, *, needed: bool) -> float | None:
-    points, weights = atoms(mu)
-    reach = float(np.linalg.norm(points[weights > 0], axis=1).max())
     if radius is None and not needed:
         return None
-    radius = reach if radius is None else float(radius)
-    if not (0 < radius < np.inf and reach <= radius * (1 + 1e-6)):
+    least = reach(mu)
+    radius = least if radius is None else float(radius)
+    if not (0 < radius < np.inf and least <= radius * (1 + 1e-6)):
         raise ValueError(
-            f"radius is {radius:.6g}, and the atoms reach {reach:.6g} from the origin; "
+            f"radius is {radius:.6g}, and the atoms reach {least:.6g} from the origin; "
             "pass a finite, positive radius that holds them all."
         )
-    return max(radius, reach)
+    return max(radius, least)
 
 
 def _require_finite_image(f: Map, mu: Measure) -> None:
     try:
-        points, weights = atoms(apply(f, mu))
+        finite_support(apply(f, mu))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "The probe differentiates f, so JAX must be able to trace it: write it with "
             "jax.numpy, without Python branches on the points, and declare a layer's plain numbers "
             "with mf.static(). For other maps, see probes.modulus."
         ) from error
-    if not np.isfinite(points[weights != 0]).all() or not np.isfinite(weights).all():
-        raise ValueError("f(mu) is not finite. Check the weights of f, or rescale the points.")

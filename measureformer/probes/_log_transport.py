@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from measureformer.probes._calls import Cloud
+from measureformer.probes._clouds import Cloud
 from measureformer.transport._exact import wasserstein
 
 EPS = float(np.finfo(np.float64).eps)

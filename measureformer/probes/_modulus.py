@@ -1,19 +1,17 @@
 """The Hölder exponent that given pairs of measures show."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from measureformer.core import Measure
 from measureformer.core._measure import require_measure
 from measureformer.probes import _rounding
-from measureformer.probes._calls import Calls, Cloud, on_host, support
+from measureformer.probes._calls import Calls
+from measureformer.probes._clouds import Pair, by_position, on_host, support
 from measureformer.probes._log_transport import log_bracket, log_lower
 from measureformer.probes._maps import Map, precise, widen
 from measureformer.probes._scaling import Scaling, fit_line, slope_weights
-
-Pair = tuple[Measure, Measure]
 
 
 def modulus(f: Map, pairs: Iterable[Pair]) -> Scaling:
@@ -34,8 +32,9 @@ def modulus(f: Map, pairs: Iterable[Pair]) -> Scaling:
         sentence in `.warnings`, if rounding hides the distance between its inputs or its outputs.
 
     Examples:
+        >>> import measureformer as mf
         >>> root = lambda mu: mu.map(lambda x: abs(x) ** 0.5)
-        >>> pairs = [(Measure([0.0]), Measure([h])) for h in (1e-2, 1e-4, 1e-6)]
+        >>> pairs = [(mf.Measure([0.0]), mf.Measure([h])) for h in (1e-2, 1e-4, 1e-6)]
         >>> round(modulus(root, pairs).exponent, 3)
         0.5
     """
@@ -43,7 +42,7 @@ def modulus(f: Map, pairs: Iterable[Pair]) -> Scaling:
     with precise():
         pairs = [(widen(mu), widen(nu)) for mu, nu in pairs]
         widest = max(
-            (mu for pair in pairs for mu in pair), key=lambda mu: abs(on_host(mu)[0]).max()
+            (mu for pair in pairs for mu in pair), key=lambda mu: abs(on_host(mu).points).max()
         )
         return fit_pairs(call, pairs, _rounding.relative_rounding(call, widest))
 
@@ -79,7 +78,7 @@ def fit_pairs(call: Calls, pairs: list[Pair], rounding: float) -> Scaling:
 
 def _witness(call: Calls, pair: Pair, rounding: float) -> tuple[float, float, str]:
     """Return log W1 of the inputs from above and of the outputs from below, and any caveat."""
-    brackets = [share + np.array(log_bracket(a, b)) for share, a, b in _by_position(*pair)]
+    brackets = [share + np.array(log_bracket(a, b)) for share, a, b in by_position(*pair)]
     lower, upper = np.logaddexp.reduce(brackets)
     if not upper < lower + math.log(2):
         return upper, -math.inf, "are left out: their two measures are equal, within rounding"
@@ -88,51 +87,13 @@ def _witness(call: Calls, pair: Pair, rounding: float) -> tuple[float, float, st
     if not all(map(_rounding.is_finite, clouds)):
         return upper, -math.inf, "are left out: f returned NaN or overflowed"
     blur = rounding * _rounding.size(*clouds)
-    parts = [share + log_lower(a, b, blur, rounding) for share, a, b in _by_position(*images)]
+    parts = [share + log_lower(a, b, blur, rounding) for share, a, b in by_position(*images)]
     output = np.logaddexp.reduce(parts)
     if output == -math.inf:
         return upper, output, "are left out: their two outputs are equal, within rounding"
     if output < _rounding.log_floor(blur):
         return upper, output, "may read low: moves of their heavy atoms would be lost in rounding"
     return upper, output, ""
-
-
-def _by_position(mu: Measure, nu: Measure) -> Iterator[tuple[float, Cloud, Cloud]]:
-    """Yield the log of each position's mass, and the two measures given that position."""
-    if mu.points.shape[1] != nu.points.shape[1]:
-        raise ValueError(
-            f"A pair's measures must have one dimension, but have {mu.points.shape[1]} "
-            f"and {nu.points.shape[1]}."
-        )
-    first, second = _conditionals(mu), _conditionals(nu)
-    if first.keys() != second.keys() or any(
-        abs(first[label][0] - second[label][0]) > 1e-5 for label in first
-    ):
-        raise ValueError(
-            "Measures with positions are compared position by position, so both measures of a "
-            "pair must put the same mass on each position."
-        )
-    for label, (share, cloud) in first.items():
-        yield share, cloud, second[label][1]
-
-
-def _conditionals(mu: Measure) -> dict[tuple[int, ...], tuple[float, Cloud]]:
-    points, log_weights = support(mu)
-    labels = np.zeros((len(points), 0), int)
-    if mu.positions is not None:
-        real = ~np.isneginf(np.asarray(mu.log_weights))
-        labels = np.asarray(mu.positions)[real].reshape(len(points), -1)
-    rows: dict[tuple[int, ...], list[int]] = {}
-    for row, label in enumerate(labels.tolist()):
-        rows.setdefault(tuple(label), []).append(row)
-    if len(rows) == 1:
-        # Normalising again would disturb the last bits, which tell what mass two measures share.
-        return {label: (0.0, Cloud(points, log_weights)) for label in rows}
-    shares = {label: np.logaddexp.reduce(log_weights[own]) for label, own in rows.items()}
-    return {
-        label: (shares[label], Cloud(points[own], log_weights[own] - shares[label]))
-        for label, own in rows.items()
-    }
 
 
 def _interval(x: np.ndarray, residuals: np.ndarray, slope: float) -> tuple[float, float]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.probes._distance import atoms
+from measureformer.probes._clouds import on_host
 from measureformer.probes._maps import Map, checked
 
 
@@ -53,11 +53,16 @@ def total_shift(shifts: jax.Array, weights: jax.Array, power: Any = 1) -> jax.Ar
     )
 
 
+def best_first(moves: list[Move]) -> list[Move]:
+    """Sort by rate."""
+    return sorted(moves, key=lambda move: -move.rate)
+
+
 def best_moves(
     climb: Callable[[int, np.ndarray, int], Move], moves: list[Move], rng: np.random.Generator
 ) -> list[Move]:
     """Spend ever more ascent on ever fewer of `moves`, and return them all, best first."""
-    moves = sorted(moves, key=lambda move: -move.rate)
+    moves = best_first(moves)
     dim = moves[0].direction.shape[-1]
     # Only in low dimension can a few fresh starts find another local maximum in the direction.
     restarts = 2 if 1 < dim <= 16 else 0
@@ -66,7 +71,7 @@ def best_moves(
             starts = [move.direction, *unit(rng.normal(size=(restarts, dim)))]
             climbed = (climb(move.token, start, steps) for start in starts)
             moves[rank] = max(move, *climbed, key=lambda move: move.rate)
-        moves.sort(key=lambda move: -move.rate)
+        moves = best_first(moves)
     return moves
 
 
@@ -92,7 +97,7 @@ class Jacobian:
     def __init__(self, f: Map, mu: Measure, movable: np.ndarray) -> None:
         self.shape = mu.points.shape
         self.movable = movable
-        self.masses = np.where(movable, atoms(mu)[1], 1)[:, None]
+        self.masses = np.where(movable, on_host(mu).weights, 1)[:, None]
         self._dtype = mu.points.dtype
         self._linear, output_weights = _linearize(f, mu)
         self.output_weights = np.asarray(output_weights)

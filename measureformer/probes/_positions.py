@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class PositionSensitivity(Result):
     """What each of k shifts did to a model's outputs. All figures are witnessed on the given ids.
 
@@ -96,7 +96,11 @@ def position_sensitivity(
         compared.append(np.stack([_compare(before, after) for after in shifted], axis=1))
     flipped, variation, change = np.concatenate(compared, axis=-1)
     return PositionSensitivity(
-        amounts, flipped.mean(axis=1), variation.mean(axis=1), change.max(axis=1), flipped.shape[1]
+        shifts=amounts,
+        flips=flipped.mean(axis=1),
+        total_variation=variation.mean(axis=1),
+        largest_change=change.max(axis=1),
+        predictions=flipped.shape[1],
     )
 
 

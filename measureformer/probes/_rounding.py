@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.probes._calls import Calls, Cloud, support
+from measureformer.probes._calls import Calls
+from measureformer.probes._clouds import Cloud, support
 from measureformer.probes._log_transport import CLEAR, EPS
 
 _STEP = 1e-6  # smooth change leaves no fourth difference at this step, yet float32 feels it

@@ -10,11 +10,14 @@ import numpy as np
 from measureformer.core import Measure
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
-from measureformer.probes._calls import Calls, support
+from measureformer.core._random import generator, require_key
+from measureformer.probes._calls import Calls
+from measureformer.probes._checks import distinct_sizes, finite_support
+from measureformer.probes._clouds import Cloud, support
+from measureformer.probes._distance import bracket
 from measureformer.probes._maps import Map
 from measureformer.probes._scaling import Scaling, fit_line, slope_weights
 from measureformer.results._progress import track
-from measureformer.transport._exact import wasserstein
 
 _RESAMPLES = 4000
 _SHARED_LIMIT = 0.1  # past this share of common atoms, the error is about that much too low
@@ -59,7 +62,10 @@ def sample_complexity(
         >>> round(rate.exponent, 1)
         -0.5
     """
-    sizes = _checked_sizes(sizes)
+    require_key(key)
+    sizes = distinct_sizes(sizes)
+    if len(sizes) < 2:
+        raise ValueError(f"A slope needs two or more different sizes, but got {sizes}.")
     require_sizes(repeats=repeats)
     if repeats < 2:
         raise ValueError("repeats must be at least 2, or the interval has no spread to go by.")
@@ -77,8 +83,8 @@ def sample_complexity(
         samples = [sampler(_key(key, sizes[row], 2 * column + side), sizes[row]) for side in (0, 1)]
         for sample in samples:
             require_measure(sample, "What the sampler returns")
-        images = [_finite(call(sample), sizes[row]) for sample in samples]
-        errors[row, column] = distance(*images)
+        images = [call(sample) for sample in samples]
+        errors[row, column] = distance(*map(finite_support, images))
         shared[row, column] = _shared_mass(*samples)
 
     warnings = _population_warnings(np.array(sizes), shared.mean(axis=1))
@@ -102,43 +108,23 @@ def sample_complexity(
     )
 
 
-def _checked_sizes(sizes: Iterable[int]) -> list[int]:
-    given = list(sizes) if isinstance(sizes, Iterable) else [sizes]
-    require_sizes(**{f"sizes[{k}]": size for k, size in enumerate(given)})
-    distinct = sorted({int(size) for size in given})
-    if len(distinct) < 2:
-        raise ValueError(f"A slope needs two or more different sizes, but got {given}.")
-    return distinct
-
-
 @jax.jit
 def _key(key: jax.Array, size: int, draw: int) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(key, size), draw)
 
 
-def _finite(image: Measure, size: int) -> Measure:
-    if not all(np.isfinite(field).all() for field in support(image)):
-        raise ValueError(
-            f"f returned NaN or an infinity on a sample of {size} atoms. "
-            "Rescale the law, or run in float64."
-        )
-    return image
-
-
-def _w1(mu: Measure, nu: Measure) -> float:
-    (x, log_a), (y, log_b) = support(mu), support(nu)
-    lower, upper = wasserstein(x, np.exp(log_a), y, np.exp(log_b))
+def _w1(mu: Cloud, nu: Cloud) -> float:
+    lower, upper = bracket(mu, nu)
     return (lower + upper) / 2 if lower > 0 else 0.0
 
 
-def _pointwise(mu: Measure, nu: Measure) -> float:
-    (x, log_a), (y, log_b) = support(mu), support(nu)
-    if x.shape != y.shape or not np.allclose(log_a, log_b):
+def _pointwise(mu: Cloud, nu: Cloud) -> float:
+    if mu.points.shape != nu.points.shape or not np.allclose(mu.log_weights, nu.log_weights):
         raise ValueError(
             "metric='pointwise' needs f to move one fixed set of queries, as in "
             "lambda mu: layer(mu, eta), but two of its outputs differ in size or weights."
         )
-    return float(np.exp(log_a) @ np.linalg.norm(x - y, axis=1))
+    return float(mu.weights @ np.linalg.norm(mu.points - nu.points, axis=1))
 
 
 def _shared_mass(mu: Measure, nu: Measure) -> float:
@@ -167,8 +153,7 @@ def _bootstrap(
     if math.isnan(slope):
         return math.nan, math.nan
     count, repeats = errors.shape
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    picks = rng.integers(repeats, size=(_RESAMPLES, count, repeats))
+    picks = generator(key).integers(repeats, size=(_RESAMPLES, count, repeats))
     means = errors[np.arange(count)[:, None], picks].mean(axis=2)
     weights = slope_weights(log_sizes)
     slopes = np.log(np.maximum(means, np.finfo(float).tiny)) @ weights

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Shift(Result):
     """The W1 distance from a source data set to each of k targets, and the risk on them.
 
@@ -109,7 +109,9 @@ def shift(
         mu, *others = (_distinct((points - centre) / scale, mass) for points, mass in clouds)
         brackets = [w1(mu, nu, method="exact") for nu in others]
         lower, upper = np.array([[float(b.lower), float(b.upper)] for b in brackets]).T
-    found = Shift(tuple(map(str, named)), (lower + upper) / 2, lower, upper)
+    found = Shift(
+        names=tuple(map(str, named)), distance=(lower + upper) / 2, lower=lower, upper=upper
+    )
     if risk is None:
         return found
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from measureformer.core import Measure
 from measureformer.probes._maps import Map
-from measureformer.probes._particles import Move, ascend, best_moves, total_shift, unit
+from measureformer.probes._particles import Move, ascend, best_first, best_moves, total_shift, unit
 
 # Attention would have to favour the sliver by e^200 before its rate read too low.
 _LOG_MASS = -200.0
@@ -91,10 +91,10 @@ class Slivers:
             for reach in -1, -0.1, 0.1, 1:
                 point = into_ball(move.start + reach * radius * move.direction, radius)
                 starts.append(trial(move.token, point)[0])
-        moves = _best_first([climb(move) for move in _best_first(starts)[:_CLIMBERS]])
+        moves = best_first([climb(move) for move in best_first(starts)[:_CLIMBERS]])
         target = self.points[moves[0].token] + moves[0].direction
         sources = [trial(token, target)[0] for token in self._nearest(target)[:32]]
-        return _best_first([climb(_best_first(sources)[0]), *moves, splits[0]])
+        return best_first([climb(best_first(sources)[0]), *moves, splits[0]])
 
     def ghost(self, teleports: list[Move], radius: float) -> list[Move]:
         """Climb on a ghost's place and direction. Some point of a teleport's path beats it."""
@@ -112,12 +112,10 @@ class Slivers:
         for point in self._places(radius):
             guess = Move(0.0, self._nearest(point)[0], unit(self.rng.normal(size=point.shape)))
             starts.append(trial(point, guess)[0])
-        moves = [
-            _climb(trial, move, move.start, radius) for move in _best_first(starts)[:_CLIMBERS]
-        ]
+        moves = [_climb(trial, move, move.start, radius) for move in best_first(starts)[:_CLIMBERS]]
         if self.mu.positions is None:
             moves = [dataclasses.replace(m, token=self._nearest(m.start)[0]) for m in moves]
-        return _best_first(moves)
+        return best_first(moves)
 
     def _places(self, radius: float) -> np.ndarray:
         """Points of the ball: most on its surface, where attention is sharpest."""
@@ -154,10 +152,6 @@ def _climb(
         else:
             step /= 3
     return move
-
-
-def _best_first(moves: list[Move]) -> list[Move]:
-    return sorted(moves, key=lambda move: -move.rate)
 
 
 def _finite(rate: Any) -> float:

@@ -10,7 +10,8 @@ import numpy as np
 from measureformer import bounds
 from measureformer.core import Layer, Measure, Transformer
 from measureformer.core._measure import require_measure
-from measureformer.probes._calls import Calls, Cloud, support
+from measureformer.probes._calls import Calls
+from measureformer.probes._clouds import Cloud, support
 from measureformer.probes._maps import Map, precise, widen
 from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, axes
 from measureformer.results._serial import Result
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _ALPHAS = (1.25, 1.5, 2.0, 4.0, 8.0, 16.0, 64.0, 256.0)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Tails(Result):
     """The least β for which a cloud is in SG(α, β), at its input and after each layer.
 
@@ -98,7 +99,12 @@ def tails(f: Map, mu: Measure, *, alphas: Sequence[float] = _ALPHAS) -> Tails:
     broken = np.flatnonzero(~np.isfinite(beta).all(axis=1))
     if broken.size:
         warnings.append(f"The tokens overflow or hold NaN after layer {broken[0]}.")
-    return Tails(grid, beta, log_bound, tuple(warnings))
+    return Tails(alphas=grid, beta=beta, log_bound=log_bound, warnings=tuple(warnings))
+
+
+def least_beta(mu: Measure, alpha: float) -> float:
+    """Return the least β for which `mu` is in SG(`alpha`, β)."""
+    return float(tails(Transformer(), mu, alphas=[alpha]).beta[0, 0])
 
 
 def _curve(cloud: Cloud, alphas: np.ndarray) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.probes._distance import POWERS, atoms, witnessed_ratio
+from measureformer.probes._clouds import on_host
+from measureformer.probes._distance import POWERS, witnessed_ratio
 from measureformer.probes._maps import Map, apply, as_pytree, precise
 from measureformer.results._figures import REFERENCE, WITNESSED, axes
 from measureformer.results._serial import Result
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Witness(Result):
     """A witnessed lower bound on a Lipschitz constant, with the pair that attains it.
 
@@ -57,7 +58,8 @@ class Witness(Result):
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the first two coordinates of the cloud, and the largest move, magnified if small."""
         ax = axes(ax)
-        (x, weights), (y, _) = atoms(self.mu), atoms(self.nu)
+        x, y = on_host(self.mu).points, on_host(self.nu).points
+        weights = on_host(self.mu).weights
         flat = x.shape[1] == 1
         mover = self.token if self.moves == "particle" else -1
         if self.metric == "w2" and not np.array_equal(x[:-1], y[:-1]):

@@ -9,6 +9,7 @@ from scipy.spatial.distance import cdist
 
 import measureformer as mf
 from measureformer import probes
+from measureformer.probes._lipschitz import witnesses
 
 KEY = jax.random.key(0)
 
@@ -141,6 +142,8 @@ def test_each_kind_of_move_includes_the_one_before(model):
         assert pot_ratio(model, witness) == pytest.approx(witness.ratio, rel=1e-2)
         ratios.append(witness.derivative)
     assert np.all(np.diff(ratios) >= -1e-4)
+    together = witnesses(KEY, model, mu, ["particle", "split", "teleport", "ghost"])
+    assert [witness.derivative for witness in together.values()] == ratios
 
 
 def test_running_means_attain_the_harmonic_number():
@@ -194,6 +197,8 @@ def test_a_witness_is_data_and_a_figure(model):
         ({"metric": "w2", "moves": "ghost"}, ValueError, "moves for each metric"),
         ({"radius": 0.5}, ValueError, "holds them all"),
         ({"freeze": [2]}, ValueError, "indices of atoms"),
+        ({"freeze": 1}, TypeError, r"freeze=\[1\]"),
+        ({"key": 0}, TypeError, "jax.random.key"),
         ({"freeze": [0, 1]}, ValueError, "at least one free"),
         ({"f": lambda mu: mu.points}, TypeError, "must be a Measure"),
         ({"f": lambda mu: mu.map(jnp.log)}, ValueError, "not finite"),
@@ -202,7 +207,9 @@ def test_a_witness_is_data_and_a_figure(model):
 )
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=message):
-        probes.lipschitz(KEY, **{"f": lambda mu: mu, "mu": mf.Measure([-1.0, 2.0])} | options)
+        probes.lipschitz(
+            **{"key": KEY, "f": lambda mu: mu, "mu": mf.Measure([-1.0, 2.0])} | options
+        )
 
 
 def test_unscaled_columns_do_not_mislead_the_search():
@@ -224,7 +231,8 @@ def test_a_closure_is_read_afresh_by_each_probe():
         assert probes.lipschitz(KEY, f, mf.Measure([1.0])).ratio == pytest.approx(gain)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_pair_can_be_checked_without_enabling_float64(model):
     witness = probes.lipschitz(KEY, model, cloud(0, 12, 2))
-    moved = mf.w1(model(witness.mu), model(witness.nu)).value / mf.w1(witness.mu, witness.nu).value
-    assert float(moved) == pytest.approx(witness.ratio, rel=2e-3)
+    after, before = mf.w1(model(witness.mu), model(witness.nu)), mf.w1(witness.mu, witness.nu)
+    assert float(after.value) / float(before.value) == pytest.approx(witness.ratio, rel=2e-3)

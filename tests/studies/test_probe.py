@@ -17,6 +17,8 @@ def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
     assert found["lipschitz"]["w1"]["ratio"] == pytest.approx(7, rel=1e-2)
     assert found["lipschitz"]["w2"]["ratio"] == pytest.approx(7**0.5, rel=1e-2)
     assert found["lipschitz"]["w1"]["token"] == 1
+    (layer,) = report.results["layers"]
+    assert layer["block"]["w1"]["token"] == layer["sink"]["token"] == 1
     assert found["bounds"]["ball"]["log_bound"] == pytest.approx(np.log(33) + 32, rel=1e-6)
     assert all(claim.holds is not False for claim in report.claims)
     assert report.to_html().count("<img") >= 4

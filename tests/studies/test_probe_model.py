@@ -14,7 +14,8 @@ from measureformer.io._pretrained import tokenize
 from measureformer.studies._probe_model import _study as _probe_model
 from measureformer.studies._probe_model._attention import sink
 from measureformer.studies._probe_model._blocks import subsets
-from measureformer.studies._probe_model._page import Input, sections
+from measureformer.studies._probe_model._inputs import Input
+from measureformer.studies._probe_model._page import sections
 from measureformer.studies._probe_model._study import probe_layers
 
 DATA = Path(__file__).parents[1] / "data"

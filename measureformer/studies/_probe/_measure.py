@@ -11,13 +11,16 @@ import numpy as np
 
 from measureformer import bounds, probes, sampling
 from measureformer.core import MLP, Attention, Cross, Layer, Measure, Norm, Transformer
-from measureformer.probes._distance import atoms
+from measureformer.probes._clouds import on_host
+from measureformer.probes._lipschitz import witnesses as witnesses_of_each
 from measureformer.probes._maps import Map
+from measureformer.probes._tails import least_beta
 from measureformer.results._progress import stage
 from measureformer.studies._probe._sample import Sample, sample, weight_count
+from measureformer.studies._probe_model._attention import log_ball_bound
 
 ALPHA = 2.0
-SLIVER_MOVES: tuple[Literal["split", "teleport", "ghost"], ...] = ("split", "teleport", "ghost")
+_SLIVER_MOVES = ("split", "teleport", "ghost")
 
 # The searches for slivers and for a Hölder exponent call the model thousands of times.
 _SEARCH_WEIGHTS, _SLIVER_TOKENS = 50_000, 128
@@ -119,7 +122,7 @@ def measure_side(key: jax.Array, side: Side, seed: int) -> Findings:
             "w2": probes.lipschitz(key, side.f, given.cloud, metric="w2"),
         }
     # No witness moves a token further than this, so the certificates cover their pairs.
-    margin = 1e-3 * float(np.ptp(atoms(given.cloud)[0], axis=0).max() or given.radius)
+    margin = 1e-3 * float(np.ptp(on_host(given.cloud).points, axis=0).max() or given.radius)
     with stage("bounds and certificates"):
         comparisons = _certificates(key, side, witnesses["w1"].ratio, margin)
     with stage("slivers of mass"):
@@ -191,14 +194,11 @@ def _certificates(key: jax.Array, side: Side, ratio: float, margin: float) -> di
 
 def _log_ball_bound(side: Side) -> float:
     context, queries = side.context_and_queries
-    weights = atoms(context.cloud)[1]
-    if context.cloud.positions is not None and np.ptp(weights) > 1e-6 * weights.max():
-        raise bounds.NotCovered("On a ball, tokens with positions must have equal weights.")
-    return bounds.log_lipschitz(
+    return log_ball_bound(
         side.model,
+        context.cloud,
         radius=context.radius,
         query_radius=queries.radius,
-        length=len(weights),
         side="both" if side.name == "tokens" else side.name,
     )
 
@@ -215,17 +215,13 @@ def _slivers(key: jax.Array, side: Side, seed: int, notes: dict[str, str]) -> di
     if few.note:
         notes["slivers"] = f"Slivers were searched on {len(few.rows)} of the probed tokens."
     # A ghost may take any position, which would break the equal masses that a mask's bound needs.
-    kinds = SLIVER_MOVES if few.cloud.positions is None else SLIVER_MOVES[:2]
-    return {
-        moves: probes.lipschitz(
-            key, f, few.cloud, moves=moves, radius=side.input.radius, tries=24
-        ).ratio
-        for moves in kinds
-    }
+    kinds = _SLIVER_MOVES if few.cloud.positions is None else _SLIVER_MOVES[:2]
+    found = witnesses_of_each(key, f, few.cloud, kinds, radius=side.input.radius, tries=24)
+    return {moves: witness.ratio for moves, witness in found.items()}
 
 
 def _beta(mu: Measure) -> float:
-    return float(probes.tails(Transformer(), mu, alphas=[ALPHA]).beta[0, 0]) or 1.0
+    return least_beta(mu, ALPHA) or 1.0  # A point mass at 0 is in every class.
 
 
 def _proven_exponent(side: Side, notes: dict[str, str]) -> float | None:
@@ -257,10 +253,10 @@ def _holder(
 def _sampling(key: jax.Array, side: Side, notes: dict[str, str]) -> probes.Scaling | None:
     given = side.input
     if given.cloud.positions is not None:
-        notes["sampling"] = "Tokens with positions are a sequence, and were not resampled."
+        notes["sample_complexity"] = "Tokens with positions are a sequence, and were not resampled."
         return None
     # Stay well short of the population, where the rate turns into a finite set's.
-    population = math.inf if given.law else 1 / np.sum(atoms(given.whole)[1] ** 2)
+    population = math.inf if given.law else 1 / np.sum(on_host(given.whole).weights ** 2)
     largest = 2 ** int(math.log2(np.clip(population / 16, 32, 512)))
     return probes.sample_complexity(
         key,

@@ -174,7 +174,7 @@ def _tails(found: Findings) -> Section:
 def _sampling(found: Findings) -> Section:
     title = "Error against sample size"
     if found.sampling is None:
-        return Section(title, found.notes["sampling"])
+        return Section(title, found.notes["sample_complexity"])
     figure, (ax,) = panels(width=5.4)
     found.sampling.plot(ax)
     expected = "−1/2 at fixed queries, or flatter where attention is sharp"

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from measureformer.core import Attention, Layer, Measure
-from measureformer.probes._distance import atoms
+from measureformer.core import Layer, Measure
+from measureformer.probes._clouds import on_host, reach
+from measureformer.studies._probe_model._attention import attentions
 
 _MOST_TOKENS, _FEWEST_TOKENS = 2048, 32
 _WORK = 2 * 10**9  # tokens × weights: about what two cores differentiate 250 times in a minute
@@ -34,7 +35,7 @@ class Sample:
     @property
     def radius(self) -> float:
         """The radius of a ball about the origin that holds `cloud`."""
-        return float(np.linalg.norm(atoms(self.cloud)[0], axis=1).max()) or 1.0
+        return reach(self.cloud) or 1.0
 
 
 def weight_count(model: Layer) -> int:
@@ -42,20 +43,14 @@ def weight_count(model: Layer) -> int:
     return max(1, sum(np.size(leaf) for leaf in jax.tree.leaves(model)))
 
 
-def reads_positions(model: Layer) -> bool:
-    """Whether some attention layer of `model` has a mask or an encoding."""
-    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Attention))
-    return any(isinstance(part, Attention) and part._reads_positions for part in parts)
-
-
 def sample(mu: Measure, model: Layer, seed: int, *, limit: int | None = None) -> Sample:
     """Choose at most `limit` atoms of `mu`; by default, as many as the model's size allows."""
     if limit is None:
         limit = int(np.clip(_WORK // weight_count(model), _FEWEST_TOKENS, _MOST_TOKENS))
-    points, weights = atoms(mu)
+    points, weights = on_host(mu).points, on_host(mu).weights
     rows, note = np.flatnonzero(weights > 0), ""
     total, positions = len(rows), None if mu.positions is None else np.asarray(mu.positions)
-    if positions is None and reads_positions(model):
+    if positions is None and any(part._reads_positions for part in attentions(model)):
         positions = np.arange(len(points))
     if total > limit and positions is not None:
         rows = rows[:limit]

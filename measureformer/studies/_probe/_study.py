@@ -43,9 +43,9 @@ def probe(
     Args:
         mu: The tokens; by default, 128 draws from a standard normal law.
         queries: Makes it cross-attention, with `mu` as the context, and probes both sides.
-        model: Your own, which also gets a layer-by-layer part. If it reads positions and the
-            tokens have none, their rows number them. By default the model is random: that of
-            `Transformer.init`, or with `queries` its blocks under `Cross`.
+        model: Your own, which without `queries` also gets a layer-by-layer part. If it reads
+            positions and the tokens have none, their rows number them. By default the model is
+            random: that of `Transformer.init`, or with `queries` its blocks under `Cross`.
         depth: The random model's number of blocks.
         heads: Its heads in each block.
         seed: Seeds the model, the law and the searches.
@@ -82,7 +82,7 @@ def probe(
     claims = [claim for finding in found for claim in _page.claims(finding)]
     sections = _page.sections(found, config)
     if given and queries is None:
-        blocks = probe_layers(model, context.cloud, seed=seed)
+        blocks = probe_layers(model, context.cloud, rows=context.rows, seed=seed)
         results["layers"] = blocks.results["layers"]
         claims += blocks.claims
         sections += blocks.sections

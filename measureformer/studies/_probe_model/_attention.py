@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from measureformer import bounds, kernels, probes
+from measureformer import bounds, probes
 from measureformer.core import Attention, Layer, Measure, Residual, Transformer
 from measureformer.core._compose import Composite
+from measureformer.probes._clouds import reach
 from measureformer.probes._maps import apply
+from measureformer.probes._received import received
+from measureformer.probes._tails import least_beta
 
 # Past this constant, rounding the tokens to float32 could move them by their own length.
 LOG_VACUOUS = 24 * math.log(2)
@@ -28,6 +30,12 @@ def attention_sublayer(block: Layer) -> Layer:
     return block
 
 
+def attentions(model: Layer) -> list[Attention]:
+    """Return every `Attention` in `model`, also those inside a user's own layers."""
+    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Attention))
+    return [part for part in parts if isinstance(part, Attention)]
+
+
 def first_attention(layer: Layer, mu: Measure) -> tuple[Attention, Measure] | None:
     """Return the first `Attention` in a chain, and the tokens as they reach it."""
     if isinstance(layer, Attention):
@@ -41,48 +49,21 @@ def first_attention(layer: Layer, mu: Measure) -> tuple[Attention, Measure] | No
 
 def sink(attention: Attention, mu: Measure) -> dict[str, Any]:
     """Find the token that receives most attention, averaged over queries and heads."""
-    shares = np.asarray(_received(attention, mu, attention.scale))
+    shares, even = (
+        np.asarray(received(layer, mu, mu)).sum(axis=0) / attention.query.weight.shape[1]
+        for layer in (attention, attention.replace(scale=0.0))
+    )
     token = int(shares.argmax())
-    even = np.asarray(_received(attention, mu, 0.0))[token]
-    return {"token": token, "share": shares[token], "share_if_scores_were_equal": even}
-
-
-@jax.jit
-def _received(attention: Attention, mu: Measure, scale: float | None) -> jax.Array:
-    q, k, _ = attention._project(mu, mu.points, mu.positions)
-    encoding = attention.encoding
-
-    # The output is linear in the values, and the shares are its coefficients.
-    def mean_output(values: jax.Array) -> jax.Array:
-        heads = kernels.attend(
-            q,
-            k,
-            jnp.broadcast_to(values[:, None, None], (*k.shape[:2], 1)),
-            mu.log_weights,
-            scale=scale,
-            causal=attention.causal,
-            window=attention.window,
-            q_positions=mu.positions,
-            k_positions=mu.positions,
-            score_bias=None if encoding is None else encoding._score_bias,
-        )
-        return mu.weights @ heads.mean(axis=(1, 2))
-
-    return jax.grad(mean_output)(jnp.ones(len(k), k.dtype))
-
-
-def tail_beta(mu: Measure) -> float:
-    """Return the least β for which `mu` is in SG(2, β)."""
-    return float(probes.tails(Transformer(), mu, alphas=[2.0]).beta[0, 0])
+    return {"token": token, "share": shares[token], "share_if_scores_were_equal": even[token]}
 
 
 def certificates(layer: Layer, mu: Measure, witness: probes.Witness) -> dict[str, Any]:
     """Prove three W1 constants for `layer` at `mu`. The local one covers the witness's pair."""
-    radius = np.linalg.norm(np.asarray(mu.points, float), axis=1).max()
+    radius = reach(mu)
     return {
         "local": local_certificate(layer, mu, witness),
         "hull": _constant(lambda: bounds.log_hull_lipschitz(layer, mu)),
-        "ball": _constant(lambda: _log_ball(layer, mu, radius)) | {"radius": radius},
+        "ball": _constant(lambda: log_ball_bound(layer, mu, radius=radius)) | {"radius": radius},
     }
 
 
@@ -99,7 +80,7 @@ def local_certificate(layer: Layer, mu: Measure, witness: probes.Witness) -> dic
 
 def holder_exponents(attention: Attention, mu: Measure) -> dict[str, Any]:
     """Prove the exponents of `attention` alone, on the tail class of the tokens that it reads."""
-    beta = max(tail_beta(mu), 1e-30)  # A point mass at 0 is in every class.
+    beta = max(least_beta(mu, 2.0), 1e-30)  # A point mass at 0 is in every class.
     try:
         sharp = bounds.holder_exponent(attention, beta=beta)
         paper = bounds.holder_exponent(attention, beta=beta, method="paper")
@@ -112,18 +93,17 @@ def holder_exponents(attention: Attention, mu: Measure) -> dict[str, Any]:
     }
 
 
-def _log_ball(layer: Layer, mu: Measure, radius: float) -> float:
+def log_ball_bound(layer: Layer, mu: Measure, **options: Any) -> float:
+    """Return `bounds.log_lipschitz`, provided that it covers the context `mu`."""
     n = len(mu.points)
     in_a_row = mu.positions is not None and np.array_equal(mu.positions, np.arange(n))
-    masked = any(
-        isinstance(leaf, Attention) and (leaf.causal or leaf.window) for leaf in _leaves(layer)
-    )
+    masked = any(part.causal or part.window for part in attentions(layer))
     if masked and not (in_a_row and np.ptp(np.asarray(mu.log_weights)) == 0):
         raise bounds.NotCovered(
             "Under a mask, the bound on a ball covers only tokens of equal weight at the "
             "positions 0, 1, 2 and so on."
         )
-    return bounds.log_lipschitz(layer, radius=radius, length=n)
+    return bounds.log_lipschitz(layer, length=n, **options)
 
 
 def _constant(prove: Callable[[], float]) -> dict[str, Any]:

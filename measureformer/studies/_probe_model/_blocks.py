@@ -1,15 +1,17 @@
 """The measurements of the layer-by-layer report, as plain data."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from measureformer import probes
 from measureformer.core import Layer, Measure, Transformer
+from measureformer.probes._clouds import real_rows
 from measureformer.probes._maps import apply
 from measureformer.probes._scaling import fit_line
+from measureformer.probes._tails import least_beta
 from measureformer.results._progress import track
 from measureformer.studies._probe_model._attention import (
     attention_sublayer,
@@ -18,10 +20,10 @@ from measureformer.studies._probe_model._attention import (
     holder_exponents,
     local_certificate,
     sink,
-    tail_beta,
 )
 
-METRICS = ("w1", "w2")
+Metric = Literal["w1", "w2"]
+METRICS: tuple[Metric, ...] = ("w1", "w2")
 
 
 def chosen_blocks(body: Transformer, layers: Sequence[int] | None) -> list[int]:
@@ -44,7 +46,7 @@ def shorter_lengths(n: int) -> list[int]:
 
 def subsets(mu: Measure, seed: int) -> list[Measure]:
     """Return nested random subsets of the tokens. Each keeps the first, which is often special."""
-    real = np.flatnonzero(np.asarray(mu.log_weights) > -np.inf)
+    real = real_rows(mu)
     order = np.r_[real[0], np.random.default_rng(seed).permutation(real[1:])]
     return [_atoms(mu, np.sort(order[:length])) for length in shorter_lengths(len(real))]
 
@@ -73,11 +75,11 @@ def _measure(key: jax.Array, block: Layer, mu: Measure, shorter: list[Measure]) 
 
     sublayer = attention_sublayer(block)
     clouds = [*shorter, mu]
-    lengths = [_count(nu) for nu in clouds]
+    lengths = [len(real_rows(nu)) for nu in clouds]
     attention: dict[str, Any] = {}
     growth: dict[str, Any] = {"lengths": lengths}
     for metric in METRICS:
-        witnesses = [_witness(key, sublayer, nu, metric) for nu in clouds]
+        witnesses = [probes.lipschitz(key, sublayer, nu, metric=metric) for nu in clouds]
         ratios = [witness.ratio for witness in witnesses]
         growth[metric] = {"constants": ratios, "slope": log_slope(lengths, ratios)}
         attention[metric] = _summary(witnesses[-1])
@@ -102,20 +104,14 @@ def log_slope(lengths: Sequence[int], constants: Sequence[float]) -> float:
     return fit_line(np.log(lengths), np.log(constants))[0]
 
 
-def _witness(
-    key: jax.Array, layer: Layer, mu: Measure, metric: Any, freeze: list[int] | None = None
-) -> probes.Witness:
-    return probes.lipschitz(key, layer, mu, metric=metric, freeze=freeze)
-
-
 def _with_and_without(
-    key: jax.Array, block: Layer, mu: Measure, metric: str
+    key: jax.Array, block: Layer, mu: Measure, metric: Metric
 ) -> tuple[probes.Witness, probes.Witness | None]:
     """Return the worst move, and the worst that leaves its token in place."""
-    free = _witness(key, block, mu, metric)
-    if _count(mu) == 1:
+    free = probes.lipschitz(key, block, mu, metric=metric)
+    if len(real_rows(mu)) == 1:
         return free, None
-    frozen = _witness(key, block, mu, metric, [free.token])
+    frozen = probes.lipschitz(key, block, mu, metric=metric, freeze=[free.token])
     # A W1 move is one token's, so if the second search does better, the two just change places.
     return (frozen, free) if metric == "w1" and frozen.ratio > free.ratio else (free, frozen)
 
@@ -125,16 +121,16 @@ def _summary(witness: probes.Witness) -> dict[str, Any]:
 
 
 def _tails(mu: Measure) -> dict[str, Any]:
-    real = np.flatnonzero(np.asarray(mu.log_weights) > -np.inf)
+    real = real_rows(mu)
     lengths = np.linalg.norm(np.asarray(mu.points, float)[real], axis=1)
     longest = real[lengths.argmax()]
     rest = real[real != longest]
     return {
-        "beta": tail_beta(mu),
+        "beta": least_beta(mu, 2.0),
         "median_length": np.median(lengths),
         "longest_length": lengths.max(),
         "longest_token": longest,
-        "beta_without_longest": tail_beta(_atoms(mu, rest)) if rest.size else None,
+        "beta_without_longest": least_beta(_atoms(mu, rest), 2.0) if rest.size else None,
     }
 
 
@@ -142,7 +138,3 @@ def _atoms(mu: Measure, rows: np.ndarray) -> Measure:
     points, log_weights = np.asarray(mu.points)[rows], np.asarray(mu.log_weights)[rows]
     positions = None if mu.positions is None else np.asarray(mu.positions)[rows]
     return Measure(points, log_weights=log_weights, positions=positions)
-
-
-def _count(mu: Measure) -> int:
-    return int(np.sum(np.asarray(mu.log_weights) > -np.inf))

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from measureformer.results import Claim
-from measureformer.studies._probe_model._page import Input
+from measureformer.studies._probe_model._blocks import METRICS
+from measureformer.studies._probe_model._inputs import Input
 
 
 def claims(given: Input, layers: list[dict[str, Any]]) -> list[Claim]:
@@ -14,7 +15,7 @@ def claims(given: Input, layers: list[dict[str, Any]]) -> list[Claim]:
     found = []
     if given.cut:
         found.append(Claim.check("tokens-probed", given.description, len(given.mu.points)))
-    for metric in ("w1", "w2"):
+    for metric in METRICS:
         name = metric.upper()
         worst = max(layers, key=lambda layer: layer["block"][metric]["constant"])
         witness = worst["block"][metric]

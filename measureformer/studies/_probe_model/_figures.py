@@ -5,18 +5,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from measureformer.results._figures import WITNESSED, panels
+from measureformer.studies._probe_model._blocks import METRICS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_METRICS = ("w1", "w2")
 
 
 def constants(layers: list[dict[str, Any]]) -> "Figure":
     """Draw each block's constants, with and without its worst token."""
     figure, axes = panels(2, sharey=True)
     indices = [layer["layer"] for layer in layers]
-    for ax, metric in zip(axes, _METRICS, strict=True):
+    for ax, metric in zip(axes, METRICS, strict=True):
         witnesses = [layer["block"][metric] for layer in layers]
         free = [witness["constant"] for witness in witnesses]
         frozen = [(witness["frozen"] or {}).get("constant", np.nan) for witness in witnesses]
@@ -36,7 +35,7 @@ def growth(layers: list[dict[str, Any]]) -> "Figure":
     figure, axes = panels(2, sharey=True)
     lengths = layers[0]["growth"]["lengths"]
     depth = cm.ScalarMappable(colors.Normalize(0, max(layers[-1]["layer"], 1)), "viridis")
-    for ax, metric in zip(axes, _METRICS, strict=True):
+    for ax, metric in zip(axes, METRICS, strict=True):
         curves = [layer["growth"][metric]["constants"] for layer in layers]
         for layer, curve in zip(layers, curves, strict=True):
             ax.plot(lengths, curve, "o-", color=depth.to_rgba(layer["layer"]), markersize=4)

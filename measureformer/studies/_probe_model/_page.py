@@ -1,61 +1,16 @@
 """The page of the layer-by-layer report."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from measureformer.core import Measure
 from measureformer.results import Section, Table
 from measureformer.results._sections import show, show_log
 from measureformer.studies._probe_model import _figures as figures
+from measureformer.studies._probe_model._inputs import Input, one_line
 
 Layers = list[dict[str, Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Input:
-    """What a model is probed on, and how to name its tokens.
-
-    Attributes:
-        mu: The tokens.
-        shorter: The same input with fewer tokens.
-        description: A sentence or two for the reader.
-        pieces: For a text, each token's spelling.
-        total: For a text, its number of tokens before any cut.
-        pixels: For a picture, its pixels.
-        patch: For a picture, the height and width of a patch.
-    """
-
-    mu: Measure
-    shorter: list[Measure]
-    description: str
-    pieces: list[str] | None = None
-    total: int | None = None
-    pixels: np.ndarray | None = None
-    patch: tuple[int, int] = (1, 1)
-
-    @property
-    def cut(self) -> bool:
-        """Whether part of a text was left out."""
-        return self.total is not None and self.total > len(self.mu.points)
-
-    def label(self, token: int) -> str:
-        """Spell a token, on one line. A point of a cloud has no label."""
-        if self.pieces is not None:
-            return _one_line(self.pieces[token]).strip() or "␣"
-        if self.pixels is None:
-            return ""
-        row, column = divmod(token - 1, self.pixels.shape[1] // self.patch[1])
-        return f"patch ({row}, {column})" if token else "class"
-
-    def name(self, token: int) -> str:
-        """Write a token's index and label."""
-        label = self.label(token)
-        return f"{token} “{label}”" if self.pieces else f"{token} {label}".strip()
 
 
 def sections(given: Input, layers: Layers) -> list[Section]:
@@ -119,7 +74,7 @@ def _places(given: Input, layers: Layers) -> Iterator[Section]:
             return given.name(token)
         before, after = given.pieces[max(token - 2, 0) : token], given.pieces[token + 1 : token + 3]
         space = " " if given.pieces[token].startswith(" ") else ""
-        return _one_line(f"{''.join(before)}{space}«{given.label(token)}»{''.join(after)}").strip()
+        return one_line(f"{''.join(before)}{space}«{given.label(token)}»{''.join(after)}").strip()
 
     rows = []
     for layer in layers:
@@ -250,7 +205,3 @@ def _not_covered(layers: Layers) -> Iterator[Section]:
         text = "The witnessed constants above need no theorem, and hold for these layers too."
         table = Table(["layers", "reason"], rows)
         yield Section("Where no result applies", text, table, summary=True)
-
-
-def _one_line(text: str) -> str:
-    return "".join(char if char.isprintable() else "↵" if char == "\n" else "␣" for char in text)

@@ -1,31 +1,20 @@
 """The layer-by-layer report on a model, for a text, a picture or a cloud of points."""
 
-import importlib.resources
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from measureformer.core import Layer, Measure, PatchEmbedding, TokenModel, Transformer
-from measureformer.core._measure import require_measure
-from measureformer.core._pointwise import require_sizes
-from measureformer.io._pretrained import context_length, from_pretrained, prepare_image, tokenize
+from measureformer.core import Layer, Measure, PatchEmbedding, Transformer
+from measureformer.io._pretrained import from_pretrained
 from measureformer.results import Report
 from measureformer.results._progress import stage
-from measureformer.studies._probe_model._blocks import (
-    chosen_blocks,
-    measure_blocks,
-    shorter_lengths,
-    subsets,
-)
+from measureformer.studies._probe_model._blocks import chosen_blocks, measure_blocks
 from measureformer.studies._probe_model._claims import claims
-from measureformer.studies._probe_model._page import Input, sections
-
-_MAX_TOKENS = 4096
-# A text of up to _WHOLE tokens is probed whole. Of a longer one, an excerpt will do.
-_WHOLE, _EXCERPT = 512, 128
+from measureformer.studies._probe_model._inputs import Input, from_cloud, from_picture, from_text
+from measureformer.studies._probe_model._page import sections
 
 
 def probe_model(
@@ -65,85 +54,37 @@ def probe_model(
                 f"{model} reads whole pictures: give it an image, and neither a text nor a token "
                 "limit."
             )
-        given = _picture(model, loaded, image, seed)
+        given = from_picture(model, loaded, image, seed)
     elif image is not None:
         raise ValueError(f"{model} reads text, not pictures: give it a text.")
     else:
-        given = _text(model, loaded, text, max_tokens)
+        given = from_text(model, loaded, text, max_tokens)
     return _report(loaded.body, given, layers, seed, {"model": os.fspath(model)})
 
 
 def probe_layers(
-    model: Layer, mu: Measure, *, layers: Sequence[int] | None = None, seed: int = 0
+    model: Layer, mu: Measure, *, rows: np.ndarray | None = None, seed: int = 0
 ) -> Report:
-    """Make the same report for any layer on a cloud. The blocks of a `Transformer` go singly."""
-    require_measure(mu)
-    if not isinstance(model, Layer):
-        raise TypeError(f"model must be a Layer, but got a {type(model).__name__}.")
-    if len(mu.points) > _MAX_TOKENS:
-        raise ValueError(
-            f"The layer-by-layer report takes at most {_MAX_TOKENS:,} tokens, but got "
-            f"{len(mu.points):,}; reduce them with sampling.quantize."
-        )
-    given = Input(mu, subsets(mu, seed), f"The input is a cloud of {len(mu.points)} tokens.")
+    """Make the same report for any layer on a cloud. The blocks of a `Transformer` go singly.
+
+    If `mu` was taken from a larger cloud, `rows` gives each atom's number there.
+    """
     body = model if isinstance(model, Transformer) else Transformer(model)
-    return _report(body, given, layers, seed, {})
-
-
-def alice() -> str:
-    """Return the first two chapters of Lewis Carroll's book (1865, public domain)."""
-    return (importlib.resources.files("measureformer.studies") / "alice.txt").read_text("utf-8")
-
-
-def _text(name: Any, model: TokenModel, text: str | None, max_tokens: int | None) -> Input:
-    whole = tokenize(name, alice() if text is None else text)
-    limit = min(context_length(name), _MAX_TOKENS)
-    if max_tokens is None:
-        length = min(limit, _WHOLE if len(whole) <= min(limit, _WHOLE) else _EXCERPT)
-    else:
-        require_sizes(max_tokens=max_tokens)
-        length = max_tokens
-    tokens = whole.excerpt(length)
-    if len(tokens) > limit:
-        raise ValueError(
-            f"{name} can be probed on at most {limit:,} tokens, but this text gives "
-            f"{len(tokens):,}; lower max_tokens."
-        )
-
-    cut = len(tokens) < len(whole)
-    subject = "The text" if text else "The text, from Alice's Adventures in Wonderland,"
-    description = f"{subject} has {len(whole):,} tokens, and all are probed."
-    if cut:
-        description = (
-            f"{subject} has {len(whole):,} tokens and was cut: only the first {len(tokens):,} are "
-            f"probed. The max_tokens option allows up to {limit:,}."
-        )
-        if text is not None and max_tokens is None:
-            warnings.warn(description, stacklevel=3)
-    added = len(tokens) - len(tokens.text)
-    lengths = [length for length in shorter_lengths(len(tokens)) if length > added]
-    shorter = [model.embed(tokens.excerpt(length).ids) for length in lengths]
-    return Input(
-        model.embed(tokens.ids), shorter, description, pieces=tokens.pieces(), total=len(whole)
-    )
-
-
-def _picture(name: Any, model: TokenModel, image: Any, seed: int) -> Input:
-    pixels = prepare_image(name, image)
-    mu = model.embed(pixels)
-    height, width = model.embed.projection.weight.shape[:2]
-    description = (
-        f"The picture, resized to {pixels.shape[1]} × {pixels.shape[0]}, gives a class token and "
-        f"{len(mu.points) - 1} patches, which are named by row and column."
-    )
-    return Input(mu, subsets(mu, seed), description, pixels=pixels, patch=(height, width))
+    return _report(body, from_cloud(mu, seed), None, seed, {}, rows)
 
 
 def _report(
-    body: Transformer, given: Input, layers: Sequence[int] | None, seed: int, config: dict[str, Any]
+    body: Transformer,
+    given: Input,
+    layers: Sequence[int] | None,
+    seed: int,
+    config: dict[str, Any],
+    rows: np.ndarray | None = None,
 ) -> Report:
     blocks = chosen_blocks(body, layers)
     found = measure_blocks(jax.random.key(seed), body, given.mu, given.shorter, blocks)
+    if rows is not None:
+        found = [_renumbered(layer, rows) for layer in found]
     n = len(given.mu.points)
     summary = {
         "description": given.description,
@@ -159,3 +100,12 @@ def _report(
         claims=claims(given, found),
         sections=sections(given, found),
     )
+
+
+def _renumbered(found: Any, rows: np.ndarray) -> Any:
+    if not isinstance(found, dict):
+        return found
+    return {
+        name: rows[value] if name in ("token", "longest_token") else _renumbered(value, rows)
+        for name, value in found.items()
+    }

@@ -8,7 +8,7 @@ import numpy as np
 from measureformer.core import Attention, Embedding, Layer, Measure, Norm, TokenModel, Transformer
 from measureformer.io._pretrained import Tokens, context_length, from_pretrained, tokenize
 from measureformer.studies._probe_model._attention import first_attention
-from measureformer.studies._probe_model._study import alice
+from measureformer.studies._probe_model._inputs import alice
 
 UNTRAINED = "an untrained model"
 
