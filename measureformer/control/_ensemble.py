@@ -12,6 +12,7 @@ from measureformer.control._grid import require_in_box, snap
 from measureformer.core import Layer, Measure, Transformer
 from measureformer.core._atoms import as_floats, as_log_weights
 from measureformer.core._pointwise import require_sizes
+from measureformer.core._printing import brief
 from measureformer.core._pytree import Frozen, is_concrete
 
 Model = Callable[[Measure], Measure]
@@ -59,6 +60,10 @@ class Ensemble(Frozen, tag="ensemble"):
 
     def __len__(self) -> int:
         return len(self.weights)
+
+    def __repr__(self) -> str:
+        arrays = self.inputs.points, self.targets.points, self.weights
+        return "Ensemble(inputs={}, targets={}, weights={})".format(*map(brief, arrays))
 
     def push(self, model: Model, *, cells: int | None = None) -> "Ensemble":
         """Return Φ(P, model): every input goes through the model, and the targets stay.

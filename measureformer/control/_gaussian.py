@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core import Attention, Layer, Measure
+from measureformer.core._atoms import as_floats
 from measureformer.core._measure import require_measure
-from measureformer.core._pointwise import as_weight
 from measureformer.core._pytree import Frozen, is_concrete
 from measureformer.sampling._moments import as_moments
 
@@ -54,8 +54,8 @@ class AttentionField(Layer, tag="attention-field"):
     b: jax.Array
 
     def __init__(self, *, A: Any, B: Any, V: Any, b: Any = None) -> None:
-        A, B, V = as_weight(A, "A"), as_weight(B, "B"), as_weight(V, "V")
-        b = as_weight(np.zeros(A.shape[:1], A.dtype) if b is None else b, "b")
+        A, B, V = as_floats(A, "A"), as_floats(B, "B"), as_floats(V, "V")
+        b = as_floats(np.zeros(A.shape[:1], A.dtype) if b is None else b, "b")
         if b.ndim != 1 or not A.shape == B.shape == V.shape == b.shape * 2:
             raise ValueError(
                 "A, B and V must have shape [d, d] and b [d], but got "
@@ -63,7 +63,7 @@ class AttentionField(Layer, tag="attention-field"):
             )
         if is_concrete(A, B, V, b) and not all(np.isfinite(x).all() for x in (A, B, V, b)):
             raise ValueError("A, B, V and b must be finite, but hold NaN or an infinity.")
-        self._assign(A=A, B=B, V=V, b=b)
+        self._assign(A=jnp.asarray(A), B=jnp.asarray(B), V=jnp.asarray(V), b=jnp.asarray(b))
 
     def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """Return the velocity of the queries `x` in the context `mu`."""
@@ -128,6 +128,8 @@ def steer(source: Gaussian, target: Gaussian) -> AttentionField:
     from scipy.special import exprel
 
     require_type(Gaussian, source=source, target=target)
+    for end in source, target:  # A flow's states may be stacked, or infinite.
+        as_moments(end.mean, end.cov)
     if source.mean.shape != target.mean.shape:
         raise ValueError(
             f"source and target must have one dimension, but have {len(source.mean)} and "

@@ -51,7 +51,7 @@ def perturb(
 
     All samples share one budget: the rms displacement of a token, over the whole batch and
     weighted by mass, is at most `epsilon`. Each step has length `epsilon` / 2. The displacement
-    is a constant to `jax.grad`. Where the gradient is exactly zero nothing moves.
+    is a constant to `jax.grad`. Nothing moves where the gradient is zero or not finite.
 
     Args:
         loss: `loss(model, batch)`, a scalar.
@@ -76,6 +76,8 @@ def perturb(
     def ascend(_: int, shift: jax.Array) -> jax.Array:
         # The gradient in the W2 metric is the Euclidean one per unit of mass.
         direction = _ratio(jax.lax.stop_gradient(slope(shift)), masses)
+        # A kink, such as that of |x| at 0, must not turn the whole batch to NaN.
+        direction = jnp.where(jnp.isfinite(direction), direction, 0)
         # Scaling first keeps the squares of a tiny gradient from underflowing.
         direction = _ratio(direction, jnp.max(jnp.abs(direction)))
         shift = shift + epsilon / 2 * _ratio(direction, size(direction))

@@ -80,10 +80,10 @@ def mixture(samplers: Sequence[Sampler], weights: Any = None) -> Sampler:
         samplers: Samplers of one dimension. Each is asked for all n atoms.
         weights: The share πₖ of each; equal by default.
     """
-    samplers = list(samplers)
+    samplers = [] if callable(samplers) else list(samplers)
     if not samplers or not all(map(callable, samplers)):
         raise ValueError(
-            "mixture needs one or more samplers, each a function (key, n) -> Measure. "
+            "mixture needs a list of samplers, each a function (key, n) -> Measure. "
             "To mix measures, use mf.mix."
         )
     shares = as_log_weights(weights, None, len(samplers), np.float64, item="sampler")

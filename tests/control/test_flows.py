@@ -121,6 +121,8 @@ def test_a_flow_that_reaches_no_time_still_reports(x64):
     path = follow([5.0, 6.0], B=EYE, V=EYE)
     assert path.to_dict()["states"]["mean"] == [["inf", "inf"]] * 2
     assert "blows up" in path.plot(panels()[1][0]).get_title()
+    with pytest.raises(ValueError, match="must be finite"):
+        control.steer(control.Gaussian(MEAN, COV), path[0])
     with pytest.raises(TypeError, match="AttentionField"):
         control.flow(mf.Linear(EYE), control.Gaussian(MEAN, COV), 1.0)
 

@@ -59,6 +59,14 @@ def test_extreme_gradients_give_no_nan(slope, shift):
     np.testing.assert_allclose(run(jnp.array([slope]), (jnp.zeros((3, 1)),))[0], shift, rtol=1e-6)
 
 
+def test_a_token_with_no_gradient_does_not_spoil_the_others():
+    def length(_, x):
+        return jnp.linalg.norm(x, axis=1).mean()
+
+    moved = control.perturb(length, None, np.float32([[0], [1]]), epsilon=0.5)
+    np.testing.assert_allclose(moved, [[0], [1 + 0.5 * 2**0.5]], rtol=1e-6)
+
+
 def test_batches_keep_their_form():
     x, labels = jnp.zeros((2, 1), jnp.bfloat16), jnp.arange(2)
     named = collections.namedtuple("Batch", "x labels")(x, labels)

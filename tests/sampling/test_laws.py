@@ -85,6 +85,7 @@ def test_gaussian_is_the_same_law_under_transformations(dtype):
         (lambda: sampling.sphere(2, -1.0), "radius"),
         (lambda: sampling.cube(2, 1, 1), "low < high"),
         (lambda: sampling.student_t(2, 0), "df"),
+        (lambda: sampling.mixture(sampling.cube(1)), "a list of samplers"),
         (lambda: sampling.mixture([mf.Measure([0.0])]), "mf.mix"),
         (lambda: sampling.mixture([sampling.cube(1)], [1, 2]), "one per sampler"),
         (lambda: sampling.cube(1)(jax.random.key(0), 0), "n must"),
