@@ -1,11 +1,13 @@
 """Mixtures of two normal laws on the line, and three maps of measures to learn on them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 TARGETS = ("centre", "standardise", "blur")
 BLUR = 1.0  # the standard deviation of the blur
+FLOOR = BLUR * math.sqrt(2 / math.pi)  # σ E|Z|: no point mass is nearer to a blurred one in W1
 
 _BLUR_NODES = 32
 

@@ -83,9 +83,9 @@ def self_attention(key: jax.Array, settings: Settings, cells: Cells, seed: int) 
         ax.set(title=f"{law.capitalize()} law")
     text = (
         "The layer is x + attention with A = I/4 and V = I/2. The error is the exact W1 between "
-        "its outputs on two independent samples of size N. The input's slope is the same fit with "
-        f"no layer, over N = 64 to 2048. The last law lies on a random {_INTRINSIC}-dimensional "
-        f"subspace of R^{_AMBIENT}."
+        "its outputs on two independent samples of size N. The input's slope is a stored "
+        "reference: the same fit with no layer, over N = 64 to 2048. The last law lies on a "
+        f"random {_INTRINSIC}-dimensional subspace of R^{_AMBIENT}."
     )
     return Part(runs, [claim], Section("Sampling rates", text, table, figure))
 

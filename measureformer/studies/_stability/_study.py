@@ -6,7 +6,7 @@ import jax
 
 from measureformer.results import Report
 from measureformer.studies._cells import Cells, Directory, Scale, at_scale
-from measureformer.studies._stability import _holder, _sampling, _tails
+from measureformer.studies._stability import _holder, _layer_norm, _sampling, _tails
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ def stability(*, scale: Scale = "default", seed: int = 0, directory: Directory =
         "holder": _holder.exponents(keys[1], settings.holder, cells, seed),
         "sampling": _sampling.self_attention(keys[2], settings.sampling, cells, seed),
         "cross": _sampling.cross_attention(keys[3], settings.sampling, cells, seed),
-        "layernorm": _holder.layer_norm(keys[4], settings.holder, cells, seed),
+        "layernorm": _layer_norm.jump(keys[4], settings.holder, cells, seed),
     }
     return Report(
         name="stability",
