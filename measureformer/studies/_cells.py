@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from measureformer.results._files import write_atomically
+from measureformer.results._files import require_writable, write_atomically
 from measureformer.results._serial import plain
 
 Scale = Literal["smoke", "default", "full"]
@@ -32,6 +32,10 @@ class Cells:
     """
 
     directory: Directory
+
+    def __post_init__(self) -> None:
+        if self.directory is not None:
+            require_writable(self.directory)
 
     def get(self, name: str, config: Any, compute: Callable[[], Any]) -> Any:
         """Return `compute()` as plain JSON data, from disk if this cell has finished before."""

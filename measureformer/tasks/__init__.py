@@ -1,4 +1,4 @@
-"""Data with exact answers: arithmetic, Countdown search traces and Dyck words.
+"""Data with exact answers: arithmetic, computation graphs, Countdown traces and Dyck words.
 
 Everything here is NumPy on the host. A `key` is a JAX key, a seed or a NumPy generator.
 """
@@ -6,12 +6,15 @@ Everything here is NumPy on the host. A `key` is a JAX key, a seed or a NumPy ge
 from measureformer.tasks._arithmetic import Arithmetic, Generalization
 from measureformer.tasks._countdown import Countdown, countdown_traces
 from measureformer.tasks._dyck import dyck, dyck_features
+from measureformer.tasks._graphs import GraphArithmetic, Graphs
 from measureformer.tasks._traces import trace_features, trace_to_dyck
 
 __all__ = [
     "Arithmetic",
     "Countdown",
     "Generalization",
+    "GraphArithmetic",
+    "Graphs",
     "countdown_traces",
     "dyck",
     "dyck_features",

@@ -5,6 +5,8 @@ import numbers
 import jax
 import numpy as np
 
+from measureformer.core import _random
+
 Key = jax.Array | int | np.random.Generator
 
 
@@ -12,11 +14,7 @@ def generator(key: Key) -> np.random.Generator:
     """Turn a JAX key or a seed into a NumPy generator. A generator passes through."""
     if isinstance(key, np.random.Generator | numbers.Integral):
         return np.random.default_rng(key)
-    if isinstance(key, jax.core.Tracer):
-        raise TypeError("Tasks are drawn with NumPy on the host: call them outside jit and vmap.")
-    if not isinstance(key, jax.Array):
-        raise TypeError(f"key must be a JAX key, an integer or a NumPy generator; got {key!r}.")
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    return _random.generator(key)
 
 
 def check_whole(name: str, value: object, least: int) -> None:
