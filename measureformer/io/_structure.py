@@ -146,12 +146,22 @@ def _construct(cls: Any, fields: dict[str, Any]) -> Frozen:
         return cls(*fields["layers"])
     if cls is not Measure:
         return cls(**fields)
-    checked = Measure(
-        fields["points"], log_weights=fields["log_weights"], positions=fields["positions"]
-    )
+    arrays = {name: fields[name] for name in Measure._data_fields}
+    if arrays["log_weights"].ndim == 1:
+        return _measure(**arrays)
+    # A stack is checked by its shapes and its first measure.
+    batch = arrays["log_weights"].shape[:-1]
+    if 0 in batch or any(x.shape[: len(batch)] != batch for x in jax.tree.leaves(arrays)):
+        raise ValueError("its arrays are not those of a stack of measures.")
+    first = jax.tree.map(lambda x: np.asarray(x)[(0,) * len(batch)], arrays)
+    return _measure(**first).replace(**arrays)
+
+
+def _measure(points: Any, log_weights: Any, positions: Any) -> Measure:
+    checked = Measure(points, log_weights=log_weights, positions=positions)
     # Normalising again would change the last bits.
-    is_normalised = np.allclose(checked.log_weights, fields["log_weights"], atol=1e-3)
-    return checked.replace(log_weights=fields["log_weights"]) if is_normalised else checked
+    is_normalised = np.allclose(checked.log_weights, log_weights, atol=1e-3)
+    return checked.replace(log_weights=log_weights) if is_normalised else checked
 
 
 _annotations = functools.cache(typing.get_type_hints)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from measureformer.results._text import brief, format_call
+from measureformer.results._text import format_call, preview
 
 
 class Result:
@@ -69,7 +69,7 @@ def plain(value: Any) -> Any:
 
 def _shown(value: Any) -> dict[str, str]:
     return {
-        field.name: brief(getattr(value, field.name))
+        field.name: preview(getattr(value, field.name))
         for field in dataclasses.fields(value)
         if field.repr and not field.name.startswith("_")
     }

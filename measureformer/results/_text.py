@@ -17,7 +17,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def brief(value: Any) -> str:
+def preview(value: Any) -> str:
     """Write a result's field: numbers to six digits, and a long array as its type and shape."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         has_values = isinstance(value, np.generic | np.ndarray | jax.Array)
@@ -28,9 +28,11 @@ def brief(value: Any) -> str:
     if isinstance(value, float):
         return repr(float(f"{value:.6g}"))
     if isinstance(value, list | tuple):
-        return _enclose("[", _first([brief(item) for item in value[:_MAX_ITEMS]], len(value)), "]")
+        return _enclose(
+            "[", _first([preview(item) for item in value[:_MAX_ITEMS]], len(value)), "]"
+        )
     if isinstance(value, dict):
-        items = [f"{key!r}: {brief(item)}" for key, item in list(value.items())[:_MAX_ITEMS]]
+        items = [f"{key!r}: {preview(item)}" for key, item in list(value.items())[:_MAX_ITEMS]]
         return _enclose("{", _first(items, len(value)), "}")
     return repr(value)
 

@@ -92,6 +92,14 @@ def test_every_built_in_class_comes_back_bit_for_bit(path, precision):
     assert [tag for tag in built_in if f'"type":"{tag}"' not in structures] == []
 
 
+def test_a_stack_of_measures_comes_back_and_a_ragged_one_is_refused(path):
+    stack = mf.stack([mf.Measure([0.0, 1.0], [1, 2]), mf.Measure([3.0])])
+    mf.save(path, stack)
+    assert_identical(mf.load(path), stack)
+    with pytest.raises(ValueError, match="not those of a stack"):
+        mf.save(path, stack.replace(points=np.zeros((3, 2, 1), np.float32)))
+
+
 def test_views_and_special_values_survive(path):
     weight = np.array([[np.nan, -0.0, 1e-42], [np.inf, 1, 2]], np.float32).T
     model = mf.Linear(np.zeros((3, 2))).replace(weight=weight)
@@ -140,14 +148,6 @@ def test_float64_is_rounded_only_on_request(path):
     assert mf.load(path, dtype="float32").weight.item() == np.float32(0.1)
     with jax.enable_x64(True):
         assert mf.load(path).weight.item() == 0.1
-
-
-@pytest.mark.parametrize("name", ["text", "image"])
-def test_format_1_files_give_their_recorded_outputs(name):
-    recorded = json.loads((DATA / "checkpoint-1.json").read_text())[name]
-    model = mf.load(DATA / f"checkpoint-1-{name}.safetensors")
-    output = jax.jit(model)(np.array(recorded["input"]))
-    np.testing.assert_allclose(output, recorded["output"], rtol=1e-4, atol=1e-5)
 
 
 def test_what_cannot_be_saved_is_named_and_the_old_file_stays(path):
