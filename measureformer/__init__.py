@@ -41,7 +41,7 @@ if TYPE_CHECKING:
         stack,
         static,
     )
-    from measureformer.io import from_flax, from_pretrained, load, read, save, to_flax
+    from measureformer.io import from_flax, from_pretrained, load, read, save, to_flax, tokenize
     from measureformer.kernels import attend
     from measureformer.results import Claim, Report
     from measureformer.transport import Bracket, sinkhorn, sliced_w1, w1
@@ -89,6 +89,7 @@ __all__ = [
     "studies",
     "tasks",
     "to_flax",
+    "tokenize",
     "training",
     "w1",
 ]

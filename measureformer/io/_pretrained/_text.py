@@ -58,7 +58,16 @@ class Tokens:
 
 
 def tokenize(name_or_folder: str | os.PathLike[str], text: str) -> Tokens:
-    """Tokenize all of `text`, with neither the padding nor the truncation that a file may set."""
+    """Tokenize all of `text`, with neither the padding nor the truncation that a file may set.
+
+    Args:
+        name_or_folder: As in `from_pretrained`. Its `tokenizer.json` is read by the `hub` extra.
+        text: The text itself, of at most 4 million characters.
+
+    Returns:
+        The tokens, with those that the tokenizer adds, such as [CLS]. `.ids` is the array `[n]`
+        that the model reads, and `.pieces()` lists the text of each.
+    """
     if not isinstance(text, str):
         raise TypeError(f"text must be the text itself, a str, but got a {type(text).__name__}.")
     if len(text) > _MAX_CHARACTERS:
