@@ -8,6 +8,10 @@ theme:
 
 nav:
   - index.md
+  - Tutorials:
+      - tutorials/new-layer.md
+      - tutorials/cross-attention.md
+      - tutorials/gpt2.md
   - Using it:
       - concepts.md
       - command-line.md
@@ -32,7 +36,20 @@ nav:
       - studies/optimal-control.md
       - studies/gaussian-flow.md
   - Reference:
-      - api.md
+      - API:
+          - api.md
+          - api/core.md
+          - api/kernels.md
+          - api/transport.md
+          - api/io.md
+          - api/results.md
+          - api/sampling.md
+          - api/bounds.md
+          - api/probes.md
+          - api/training.md
+          - api/tasks.md
+          - api/control.md
+          - api/studies.md
       - formats.md
       - backends.md
       - performance.md
@@ -58,7 +75,9 @@ plugins:
           options:
             # Layers get their constructors at run time, where the docs tool cannot see them.
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }
-            show_root_heading: true
+            show_root_heading: false
+            show_root_toc_entry: false
+            show_root_full_path: false
             show_source: false
             show_bases: false
             merge_init_into_class: true
