@@ -21,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _notice
+            # Python warns of a dependency's source when it first compiles it.
+            warnings.simplefilter("ignore", SyntaxWarning)
             tyro.extras.subcommand_cli_from_dict(
                 {"probe": probe, "w1": w1, "study": study},
                 prog="measureformer",

@@ -31,6 +31,9 @@ def two_steps(reasoner, tokens):
 USES = {
     "text": lambda model, ids: model(ids),
     "image": lambda model, pixels: model(pixels),
+    "options": lambda layer, x: (
+        layer(mf.Measure(x, positions=[[0, 5, 1], [1, 0, 0], [2, 2, 1]])).points
+    ),
     "measure": lambda mu, x: mu.weights @ (mu.points * x[None] + mu.positions),
     "gaussian": lambda law, x: law.cov @ x + law.mean,
     "ensemble": lambda data, x: x * data.risk(),
