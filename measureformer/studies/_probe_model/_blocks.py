@@ -67,7 +67,7 @@ def measure_blocks(
 
 def _measure(key: jax.Array, block: Layer, mu: Measure, shorter: list[Measure]) -> dict[str, Any]:
     pairs = {metric: _with_and_without(key, block, mu, metric) for metric in METRICS}
-    whole = {
+    whole: dict[str, Any] = {
         metric: _summary(free) | {"frozen": frozen and _summary(frozen)}
         for metric, (free, frozen) in pairs.items()
     }
