@@ -13,6 +13,8 @@ from measureformer.cli._probe import probe
 from measureformer.cli._study import study
 from measureformer.cli._w1 import w1
 
+INTERRUPTED = 130
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 0, 2 for a user's mistake, or 130 for Ctrl-C."""
@@ -39,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         print("measureformer: interrupted. Earlier results are as they were.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     return 0
 
 

@@ -42,6 +42,6 @@ def w1(
     if json:
         print(dumps(result))
         return
-    bracket = (float(result[key]) for key in ("value", "lower", "upper"))
+    value, lower, upper = (float(result[key]) for key in ("value", "lower", "upper"))
     width = "" if result["converged"] else f", wider than the {rtol:g} asked for"
-    print("W1 = {:.6g}  (proven to lie in [{!r}, {!r}]{})".format(*bracket, width))
+    print(f"W1 = {value:.6g}  (proven to lie in [{lower}, {upper}]{width})")

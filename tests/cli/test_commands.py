@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import typing
 
 import jax
@@ -113,6 +115,24 @@ def test_a_disk_that_fills_during_the_work_still_prints_the_result(
     assert json.loads(out)["results"] == {"answer": 1}
     assert "report.json: File too large. Nothing was replaced." in err
     assert (tmp_path / "reports/probe/report.json").read_bytes() == before
+
+
+INTERRUPTED = """
+import atexit, runpy, signal, sys
+import measureformer.cli._probe as command
+
+atexit.register(print, "Python shut down, perhaps under a running compilation.")
+signal.signal(signal.SIGINT, signal.default_int_handler)
+command.deliver = lambda *_, **__: (print("so far"), signal.raise_signal(signal.SIGINT))
+sys.argv = ["measureformer", "probe"]
+runpy.run_module("measureformer", run_name="__main__")
+"""
+
+
+def test_ctrl_c_ends_the_program_at_once_with_130():
+    child = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True)
+    assert (child.returncode, child.stdout) == (130, "so far\n")
+    assert "interrupted" in child.stderr and "Traceback" not in child.stderr
 
 
 def test_an_interrupt_keeps_the_earlier_report(calls, monkeypatch, tmp_path):
