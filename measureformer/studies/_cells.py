@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import numbers
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +22,12 @@ def at_scale(scale: str, settings: Mapping[str, T]) -> T:
     if scale not in settings:
         raise ValueError(f"Unknown scale {scale!r}; choose from {list(settings)}.")
     return settings[scale]
+
+
+def require_seed(seed: int) -> None:
+    """Raise unless both JAX and NumPy take `seed`."""
+    if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**31:
+        raise ValueError(f"seed must be a whole number from 0 to {2**31 - 1}, but got {seed!r}.")
 
 
 @dataclasses.dataclass(frozen=True)

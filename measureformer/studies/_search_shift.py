@@ -11,7 +11,7 @@ from measureformer.core import Measure
 from measureformer.results import Claim, Report, Section, Table
 from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.transport import w1
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def search_shift(*, scale: Scale = "default", seed: int = 0, directory: Director
         seed: Decides the problems and the searches.
         directory: Keeps the features of finished draws, so that a killed run resumes.
     """
+    require_seed(seed)
     draws, count = at_scale(scale, _DRAWS_AND_TRACES)
     cells = Cells(directory)
     features = np.empty((len(_SEARCHES), draws, count, 12))

@@ -10,13 +10,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from measureformer.results._serial import Result
 from measureformer.tasks._random import Key, check_whole, generator
 
 _ENCODINGS = ("absolute", "relative", "rotary")
 
 
 @dataclasses.dataclass(frozen=True)
-class Generalization:
+class Generalization(Result):
     """A prediction of where a model that has fitted n-digit problems stays right.
 
     Attributes:
@@ -28,10 +29,6 @@ class Generalization:
     downward: bool
     upward: bool
     reason: str
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the fields as plain data."""
-        return dataclasses.asdict(self)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,7 +47,8 @@ def test_the_full_grid_has_54_cells_of_three_sizes_and_reports_them(monkeypatch)
         risk = np.array([0.1 / cell.layers, 0.2, 0.3]) + 0.02 * (cell.encoding == "absolute")
         correlation = None if cell.max_depth == 2 else 0.8999999999999999
         shift = {"distance": [0, 1, 2], "risk": risk, "correlation": correlation, "constant": 1}
-        return {"parameters": 1, "shift": shift, "flips": 0.001, "closing_flips": 0}
+        shifts = {"shift": shift, "shift_with_odd_cap": shift | {"correlation": 0.5}}
+        return {"parameters": 1, **shifts, "flips": 0.001, "closing_flips": 0}
 
     monkeypatch.setattr(_depth_shift, "run_cell", made_up)
     report = studies.depth_shift(scale="full")
@@ -57,6 +58,7 @@ def test_the_full_grid_has_54_cells_of_three_sizes_and_reports_them(monkeypatch)
     assert np.all(sizes.max(axis=1) <= 1.13 * sizes.min(axis=1))
     found = {claim.name: (claim.measured, claim.holds) for claim in report.claims}
     assert found["risk-follows-w1-share"] == (pytest.approx(2 / 3), False)
+    assert found["risk-follows-w1-odd-cap"] == (0, None)
     assert found["layers-beat-width"] == (pytest.approx(0.05), True)
     assert found["rope-under-shift"] == (pytest.approx(0.02), None)
     assert found["rope-flips"] == (0.001, False) and found["absolute-flips"][1] is False

@@ -10,7 +10,7 @@ from measureformer.results._progress import track
 from measureformer.studies._approximation._cell import Settings, run
 from measureformer.studies._approximation._sections import Runs, sections
 from measureformer.studies._approximation._task import FLOOR, TARGETS
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 
 _SCALES = {
     "smoke": Settings(
@@ -46,9 +46,8 @@ def approximation(
         seed: The source of all randomness; not negative.
         directory: Where to keep checkpoints and finished models' results, so that a run resumes.
     """
+    require_seed(seed)
     settings, cells = at_scale(scale, _SCALES), Cells(directory)
-    if seed < 0:
-        raise ValueError(f"seed must not be negative, but got {seed}.")
     models = [(width, True) for width in settings.widths] + [(settings.widths[-1], False)]
     runs: Runs = {target: {"transformers": []} for target in TARGETS}
     for target, width, attends in track([(t, *m) for t in TARGETS for m in models], "models"):

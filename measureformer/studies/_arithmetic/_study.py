@@ -9,7 +9,7 @@ from measureformer.results._progress import track
 from measureformer.studies._arithmetic._cell import run_cell
 from measureformer.studies._arithmetic._plan import Entry, plan
 from measureformer.studies._arithmetic._report import claims, sections
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._decoder import check_size, trained
 
 
@@ -38,6 +38,7 @@ def arithmetic(
         effort: Multiplies the number of training steps.
     """
     check_size(dim=dim, layers=layers, effort=effort)
+    require_seed(seed)
     entries = at_scale(scale, plan(dim=dim, layers=layers, effort=effort))
     cells, rows = Cells(directory), []
     for entry in track(entries, "tasks"):

@@ -6,7 +6,7 @@ import math
 
 from measureformer.results import Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._decoder import HEADS, check_size, trained
 from measureformer.studies._depth_shift._cell import Cell, run_cell
 from measureformer.studies._depth_shift._report import claims, sections
@@ -53,6 +53,7 @@ def depth_shift(
             deep ones twice as many, at about the same number of weights.
         effort: Multiplies the number of training steps.
     """
+    require_seed(seed)
     grid = at_scale(scale, _GRIDS)
     check_size(dim=dim, layers=layers, effort=effort)
     if layers % 2:

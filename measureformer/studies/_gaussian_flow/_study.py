@@ -9,7 +9,7 @@ from measureformer import control, sampling
 from measureformer.core import Measure
 from measureformer.results import Claim, Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._gaussian_flow._sections import sections
 
 _SETTINGS: dict[str, dict[str, Any]] = {
@@ -38,6 +38,7 @@ def gaussian_flow(
         seed: The source of the random tokens and of the random trials.
         directory: Where to keep finished parts, so that an interrupted run resumes.
     """
+    require_seed(seed)
     settings, cells = at_scale(scale, _SETTINGS), Cells(directory)
     config = {"scale": scale, "seed": seed} | settings
     parts = {

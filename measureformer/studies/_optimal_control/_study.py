@@ -9,7 +9,7 @@ import numpy as np
 
 from measureformer.results import Claim, Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._optimal_control import _search as search
 from measureformer.studies._optimal_control import _training as training
 from measureformer.studies._optimal_control._sections import sections
@@ -83,6 +83,7 @@ def optimal_control(
         seed: The source of all data and action sets.
         directory: Where to keep finished parts, so that an interrupted run resumes.
     """
+    require_seed(seed)
     settings = at_scale(scale, _SETTINGS)
     results = _measure(settings, seed, Cells(directory))
     return Report(

@@ -15,7 +15,7 @@ from measureformer.core import Layer, Measure, TokenModel
 from measureformer.probes._maps import apply
 from measureformer.results import Claim, Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._probe_model._blocks import chosen_blocks, log_slope
 from measureformer.studies._smoothness._inputs import (
     UNTRAINED,
@@ -66,6 +66,7 @@ def smoothness(
         directory: Where finished measurements are kept, so that a stopped run resumes.
         models: Hub names or folders of text models, in place of the scale's own.
     """
+    require_seed(seed)
     settings = at_scale(scale, _SETTINGS)
     if models is not None:
         if isinstance(models, str | os.PathLike) or not models:

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from measureformer.results import Report
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._stability import _holder, _layer_norm, _sampling, _tails
 
 
@@ -54,6 +54,7 @@ def stability(*, scale: Scale = "default", seed: int = 0, directory: Directory =
         seed: The source of all randomness.
         directory: Where to keep finished parts, so that a run that was cut short resumes.
     """
+    require_seed(seed)
     settings, cells = at_scale(scale, _SCALES), Cells(directory)
     keys = jax.random.split(jax.random.key(seed), 5)
     parts = {

@@ -1,0 +1,114 @@
+"""The claims of the latent-reasoning study."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from measureformer.results import Claim
+from measureformer.studies._latent_reasoning._inside import ROLE
+from measureformer.studies._latent_reasoning._plan import (
+    CONTINUOUS,
+    DISCRETE,
+    FEED_FORWARD,
+    FULL,
+    NO_WINDOW,
+    RECURRENT,
+)
+
+Found = dict[str, Any]
+Check = tuple[str, str, Any, dict[str, Any]]  # the arguments of `Claim.check`
+_PAPER = "Altabaa et al., arXiv:2510.14095"
+
+
+def claims(panels: dict[str, Found]) -> list[Claim]:
+    """Check every panel. Those after the first put their name before their claims' names."""
+    found = []
+    for index, (title, panel) in enumerate(panels.items()):
+        prefix = re.sub(r"\W+", "-", f"{title} ") if index else ""
+        for name, statement, measured, options in (*_scores(panel), *_inside(panel), *_w1(panel)):
+            found.append(Claim.check(prefix + name, statement, measured, **options))
+    return found
+
+
+def _scores(panel: Found) -> Iterator[Check]:
+    models, largest = panel["models"], panel["sizes"][-1]
+    full = models[FULL]
+    nodes, best = full["recipe"].nodes, full["solved"][-1]
+    yield (
+        f"solved-{nodes}",
+        f"The full model fits: the share of {nodes}-node graphs solved.",
+        full["fit"],
+        {"source": _PAPER, "low": 0.99},
+    )
+    yield (
+        f"solved-{largest}",
+        f"It solves graphs of {largest} nodes, {largest / nodes:g} times its training size.",
+        best,
+        {"source": _PAPER, "low": 0.9},
+    )
+    yield (
+        "repair",
+        f"The share of wrong values in {largest}-node graphs that one step mends.",
+        full["mended"],
+        {"source": _PAPER, "low": 0.95},
+    )
+    for rung in (FEED_FORWARD, RECURRENT):
+        if rung in models:
+            yield (
+                f"lead-over-{rung.replace(' ', '-')}",
+                f"Its lead over the {rung} rung, in share solved at {largest} nodes.",
+                best - models[rung]["solved"][-1],
+                {"source": _PAPER, "low": 0.5},
+            )
+    if NO_WINDOW in models:
+        solved = models[NO_WINDOW]["solved"][-1]
+        yield "without-window", f"The share solved at {largest} nodes with no window.", solved, {}
+
+
+def _inside(panel: Found) -> Iterator[Check]:
+    if "heads" not in panel:
+        return
+    roles = ("heads-copy-names", "first", "name"), ("heads-fetch-values", "second", "value")
+    for (name, block, label), found in zip(roles, panel["heads"], strict=True):
+        yield (
+            name,
+            f"A {block}-block head carries each operand's {label}: the share of its variance "
+            "explained, for the worst operand.",
+            np.max(found["explained"], axis=1).min(),
+            {"source": _PAPER, "low": ROLE},
+        )
+        yield (
+            f"{name}-ablated",
+            "Without those heads, nodes that have the operand fail: the least drop in accuracy.",
+            np.min(np.subtract(found["intact"], found["ablated"])),
+            {"source": _PAPER, "low": 0.5},
+        )
+    share, control = panel["fourier"]["share"], panel["fourier"]["control"]
+    yield (
+        "fourier-basis",
+        "The last MLP's neurons each keep to one frequency: their share of power there, as a "
+        "multiple of that with the residues relabelled.",
+        share / control,
+        {"source": _PAPER, "low": 1.25},
+    )
+
+
+def _w1(panel: Found) -> Iterator[Check]:
+    errors = {name: row["errors"] for name, row in panel["models"].items() if "errors" in row}
+    for rung in (FULL, DISCRETE, CONTINUOUS):
+        if rung in errors:
+            noise, wrong = errors[rung]["noise"], errors[rung]["wrong value"]
+            yield (
+                f"noise-{rung.split()[0]}",
+                f"W1 one step after noise in the {rung} model's state, over its first value.",
+                noise[1] / noise[0],
+                {},
+            )
+            yield (
+                f"wrong-value-{rung.split()[0]}",
+                f"W1 {len(wrong) - 1} steps after one wrong value, over its first value.",
+                wrong[-1] / wrong[0] if wrong[0] else None,
+                {},
+            )

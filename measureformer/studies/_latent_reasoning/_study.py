@@ -1,0 +1,78 @@
+"""How far past its training size a recursive latent reasoner solves graphs, and how it does so."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from measureformer.core._numbers import require_positive
+from measureformer.core._pointwise import require_sizes
+from measureformer.results import Report
+from measureformer.results._progress import track
+from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
+from measureformer.studies._latent_reasoning._claims import claims
+from measureformer.studies._latent_reasoning._errors import errors
+from measureformer.studies._latent_reasoning._inside import fourier, heads
+from measureformer.studies._latent_reasoning._page import sections
+from measureformer.studies._latent_reasoning._plan import FULL, Panel, plan
+from measureformer.studies._latent_reasoning._recipe import Run
+from measureformer.studies._latent_reasoning._scores import repair, scores
+
+
+def latent_reasoning(
+    *,
+    scale: Scale | Literal["paper"] = "default",
+    seed: int = 0,
+    directory: Directory = None,
+    dim: int | None = None,
+    layers: int = 2,
+    effort: float = 1.0,
+) -> Report:
+    """Train on small computation graphs and test on larger ones, as in arXiv:2510.14095.
+
+    Args:
+        scale: "smoke" trains one tiny model. "default" trains the full model and the feed-forward
+            rung on 8 nodes modulo 7. "full" adds the modulus 23 at up to 128 nodes, all six rungs,
+            and models without our priors. "paper" is the paper's own configuration, which needs an
+            accelerator.
+        seed: Decides the weights and the data.
+        directory: Keeps the trained models and their scores, so that a killed run resumes.
+        dim: The width of every model; each task has its own by default.
+        layers: The blocks in a step, 2 or more.
+        effort: Multiplies the number of training steps.
+    """
+    require_sizes(dim=1 if dim is None else dim, layers=layers)
+    require_positive(effort=effort)
+    if layers < 2:
+        raise ValueError("layers must be 2 or more: one block reads names, the next finds values.")
+    require_seed(seed)
+    panels = at_scale(scale, plan(dim=dim, layers=layers, effort=effort))
+    cells = Cells(directory)
+    found = {panel.name: _panel(cells, panel, seed) for panel in panels}
+    return Report(
+        name="latent-reasoning",
+        config={"scale": scale, "seed": seed, "dim": dim, "layers": layers, "effort": effort},
+        results={"panels": found},
+        claims=claims(found),
+        sections=sections(found),
+    )
+
+
+def _panel(cells: Cells, panel: Panel, seed: int) -> dict[str, Any]:
+    """Train and measure a panel's models. Scores are medians; the rest is of the first seed."""
+    found: dict[str, Any] = {"sizes": list(panel.sizes), "graphs": panel.graphs, "models": {}}
+    for name in track(list(panel.models), panel.name):
+        recipe, repeats = panel.models[name], panel.seeds if name == FULL else 1
+        runs = [Run(cells, recipe, seed, repeat) for repeat in range(repeats)]
+        each = [run.measure(scores, sizes=panel.sizes, count=panel.graphs) for run in runs]
+        if recipe.steps is None and recipe.anchored:
+            for run, row in zip(runs, each, strict=True):
+                row |= run.measure(repair, nodes=panel.sizes[-1], count=panel.graphs)
+        row = {key: np.median([run[key] for run in each], axis=0).tolist() for key in each[0]}
+        row |= {"recipe": recipe, "runs": each, "files": [run.file for run in runs]}
+        if recipe.steps is None and panel.follow_errors:
+            row["errors"] = runs[0].measure(errors, count=min(panel.graphs, 64))
+        if name == FULL and panel.look_inside:
+            found["heads"] = runs[0].measure(heads, count=panel.graphs)
+            found["fourier"] = runs[0].measure(fourier, repeats=4)
+        found["models"][name] = row
+    return found
