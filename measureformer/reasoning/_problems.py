@@ -31,7 +31,7 @@ class Problems:
 
 
 def checked(problems: Problems | Graphs, reasoner: Reasoner) -> Problems:
-    """Return `problems` as arrays, or raise if `reasoner` cannot read them."""
+    """Return `problems` as arrays, with state 0 at unused slots, or raise if they do not fit."""
     if not isinstance(reasoner, Reasoner):
         raise TypeError(f"Expected a reasoning.Reasoner, but got a {type(reasoner).__name__}.")
     if not isinstance(problems, Problems | Graphs):
@@ -42,18 +42,33 @@ def checked(problems: Problems | Graphs, reasoner: Reasoner) -> Problems:
     tokens = _ids("tokens", problems.tokens, "[count, length, factors]", (None, None, len(sizes)))
     count, length, _ = tokens.shape
     slots = _ids("slots", problems.slots, "[count, n]", (count, None))
+    _require_below("slots", slots, length, least=-1)
+    real = np.any(tokens != -1, axis=-1)
     for factor, size in enumerate(sizes):
-        _require_below(f"Factor {factor} of tokens", tokens[..., factor], size)
-    _require_below("slots", slots, length)
-    if np.any(np.all(slots < 0, axis=1)):
+        _require_below(f"Factor {factor} of tokens", tokens[real, factor], size)
+    live, ordered = slots >= 0, np.sort(slots, axis=1)
+    if not np.all(np.any(live, axis=1)):
         raise ValueError("A problem has no slot. Each needs a token that holds its state.")
+    repeated = (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)
+    if np.any(repeated) or np.any(live & ~np.take_along_axis(real, slots, axis=1)):
+        raise ValueError("A slot is repeated or points at padding. Mark an unused slot with -1.")
     if problems.states is None:
         return Problems(tokens, slots)
-    shape = (count, None, slots.shape[1])
-    states = _ids("states", problems.states, "[count, steps + 1, n]", shape)
-    _require_below("states", states, sizes[-1])
-    parsed = Problems(tokens, slots, states, problems.step)
-    if np.any((states[:, 0] != first_state(parsed)) & (slots >= 0)):
+
+    def valid(name: str, values: object, layout: str, *shape: int | None) -> np.ndarray:
+        ids = _ids(name, values, layout, shape)
+        ids = np.where(live[:, None] if ids.ndim == 3 else live, ids, 0)
+        _require_below(name, ids, sizes[-1])
+        return ids
+
+    def step(state: np.ndarray) -> np.ndarray:
+        assert problems.step is not None
+        return valid("What step returns", problems.step(state), "[count, n]", *slots.shape)
+
+    layout = "[count, steps + 1, n]"
+    states = valid("states", problems.states, layout, count, None, slots.shape[1])
+    parsed = Problems(tokens, slots, states, None if problems.step is None else step)
+    if np.any((states[:, 0] != first_state(parsed)) & live):
         raise ValueError(
             "states[:, 0] differs from the last factor of the tokens at the slots. "
             "Begin the states with the one before any step."
@@ -85,9 +100,9 @@ def _ids(name: str, values: object, layout: str, shape: tuple[int | None, ...]) 
     return ids.astype(np.int32, copy=False)
 
 
-def _require_below(name: str, ids: np.ndarray, size: int) -> None:
-    if ids.min() < -1 or ids.max() >= size:
+def _require_below(name: str, ids: np.ndarray, size: int, *, least: int = 0) -> None:
+    if np.any((ids < least) | (ids >= size)):
         raise ValueError(
-            f"{name} must lie from 0 to {size - 1}, or be -1 for padding; got {ids.min()} to "
-            f"{ids.max()}. Are the problems and the reasoner from the same task?"
+            f"{name} must lie from 0 to {size - 1}; got {ids.min()} to {ids.max()}. Are the "
+            "problems and the reasoner from the same task? Only a whole token or a slot may be -1."
         )

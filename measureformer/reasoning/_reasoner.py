@@ -54,8 +54,8 @@ class Reasoner(Frozen, tag="reasoner"):
     ) -> "Reasoner":
         """Draw pre-norm blocks with SwiGLU MLPs, and DeBERTa positions where they read tokens.
 
-        The defaults follow the paper. `window`, `focus` and `slots_only` are priors of ours, with
-        which a small model learns in minutes.
+        `window`, `focus` and `slots_only` are priors that the paper does not use. With them, a
+        small model learns in minutes.
 
         Args:
             key: A random key.

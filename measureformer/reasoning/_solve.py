@@ -62,7 +62,8 @@ def solve(
         problems: A batch of problems.
         steps: A number of steps, or "depth" for as many as each problem's states take. By default,
             the reasoner's fixed number if it has one.
-        max_steps: Where to give up on a state that keeps changing; n + 2 for n slots by default.
+        max_steps: With no number of steps, where to give up on a state that keeps changing. By
+            default, 2 more than there are slots or than the problems' states take.
         start: A state to begin from, `[count, n]`, in place of the problems' first.
     """
     problems = checked(problems, reasoner)
@@ -73,7 +74,8 @@ def solve(
             raise ValueError('steps="depth" needs the problems\' states. Leave steps out.')
         limit = steps_needed(problems.states)
     else:
-        max_steps = n + 2 if max_steps is None else max_steps
+        if max_steps is None:
+            max_steps = 2 + max(n, 0 if problems.states is None else problems.states.shape[1] - 1)
         require_sizes(max_steps=max_steps, steps=1 if steps is None else steps)
         limit = np.full(count, steps or max_steps)
     state = first_state(problems) if start is None else _start(start, problems, reasoner)

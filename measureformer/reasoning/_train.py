@@ -54,6 +54,7 @@ def train(
         supervised: Whether the loss falls on the state after every step, or on the last alone.
         corruption: The probability that a slot which earlier steps have changed gets a random value
             before the reasoner sees it. Values are drawn from the batch's answers. 0 turns it off.
+            Corruption starts from the states after any step, even if `supervised` is off.
         optimizer: `training.muon(steps, decay=0.03)` by default.
         directory: Keeps a checkpoint from which a killed run resumes, as in `training.fit`.
 
@@ -95,7 +96,8 @@ def lesson(
     rows, last, needed = np.arange(len(states)), states.shape[1] - 1, steps_needed(states)
     # An anchored step sees only the state before it, which the task can supply.
     forced = reasoner.anchored and supervised
-    horizon = 1 if forced else reasoner.steps or max(last, 1)
+    # Some problem must go one step past its end, or the reasoner would never learn to stop.
+    horizon = 1 if forced else reasoner.steps or max(last, needed.min() + 1)
     time = rng.integers(needed + 1) if forced else np.zeros_like(needed)
     if corruption:
         # Half are last states, in which every slot has something to mend or to confirm.
@@ -107,7 +109,6 @@ def lesson(
     ahead = np.arange(1, horizon + 1)
     if not supervised:
         targets = np.repeat(states[:, -1:], horizon, axis=1)
-        # A corrupted state may need every step again.
         graded = (
             ahead[None] >= (np.full_like(needed, horizon) if reasoner.steps else needed)[:, None]
         )
@@ -115,7 +116,7 @@ def lesson(
     if corruption and problems.step is not None:
         path = [start]
         for _ in ahead:
-            path.append(np.asarray(problems.step(path[-1]), np.int32))
+            path.append(problems.step(path[-1]))
         targets = np.stack(path[1:], axis=1)
     else:
         targets = states[rows[:, None], np.minimum(time[:, None] + ahead[None], last)]

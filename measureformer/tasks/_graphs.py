@@ -209,37 +209,25 @@ class Graphs:
 
     def text(self, index: int) -> str:
         """Write one graph's equations, a word to a token."""
-        names = self._names(index)
-        pairs = zip(self._expressions(index, names), names, strict=True)
-        return " ".join(f"{expression} = {name} ;" for expression, name in pairs)
+        return " ".join(f"{terms} = {name} ;" for terms, name in self._equations(index))
 
-    def chain_of_thought(self, index: int, *, substitute: bool = False) -> str:
-        """Write one graph's solution, as `x3 = x42 + x7 = 22 ;` for each node in turn.
+    def chain_of_thought(self, index: int) -> str:
+        """Write one graph's solution, as `x3 = x42 + x7 = 22 ;` for each node in turn."""
+        equations, values = self._equations(index), self.values[index].tolist()
+        return " ".join(
+            f"{name} = {value} ;" if terms.isdigit() else f"{name} = {terms} = {value} ;"
+            for (terms, name), value in zip(equations, values, strict=True)
+        )
 
-        Args:
-            index: The graph.
-            substitute: Also write the operands' values, as in `x3 = x42 + x7 = 17 + 5 = 22 ;`.
-        """
-        names, values = self._names(index), [str(value) for value in self.values[index].tolist()]
-        columns = [names, self._expressions(index, names), values]
-        if substitute:
-            columns.insert(2, self._expressions(index, values))
-        # A side that only repeats the one before it, as in a leaf's `x42 = 17 = 17`, is left out.
-        lines = (" = ".join(dict.fromkeys(sides)) for sides in zip(*columns, strict=True))
-        return " ".join(f"{line} ;" for line in lines)
-
-    def _names(self, index: int) -> list[str]:
-        return [f"x{name}" for name in self.names[index].tolist()]
-
-    def _expressions(self, index: int, labels: list[str]) -> list[str]:
-        """Write what defines each node, with `labels` for its parents."""
-        expressions = [str(number) for number in self.numbers[index].tolist()]
+    def _equations(self, index: int) -> list[tuple[str, str]]:
+        names = [f"x{name}" for name in self.names[index].tolist()]
+        terms = [str(number) for number in self.numbers[index].tolist()]
         first = self.task.leaves
         rest = self.parents[index, first:].tolist(), self.operations[index, first:].tolist()
         for parents, signs in zip(*rest, strict=True):
-            words = [labels[parents[0]]]
+            words = [names[parents[0]]]
             for sign, parent in zip(signs, parents[1:], strict=True):
                 if parent >= 0:
-                    words += [SIGNS[sign], labels[parent]]
-            expressions.append(" ".join(words))
-        return expressions
+                    words += [SIGNS[sign], names[parent]]
+            terms.append(" ".join(words))
+        return list(zip(terms, names, strict=True))

@@ -124,8 +124,15 @@ def test_without_a_rule_a_corrupted_state_is_trained_towards_the_true_one(untrai
     assert np.all(found.targets[:, 0] == problems.states[np.arange(50), np.minimum(time + 1, 4)])
 
 
-def test_the_unrolled_loss_is_the_cross_entropy_of_the_graded_steps(untrained):
-    model = untrained.replace(steps=3, anchored=False)
+def test_an_unrolled_reasoner_is_taught_to_stop(untrained):
+    problems, model = parity(bits(0, 2, 4)), untrained.replace(anchored=False)
+    found = lesson(np.random.default_rng(0), problems, model, supervised=True, corruption=0)
+    assert np.array_equal(found.targets, problems.states[:, [1, 2, 3, 4, 4]])
+
+
+@pytest.mark.parametrize("anchored", [False, True])
+def test_the_unrolled_loss_is_the_cross_entropy_of_the_graded_steps(untrained, anchored):
+    model = untrained.replace(steps=3, anchored=anchored)
     problems = checked(parity(bits(0, 2, 4)), model)
     batch = lesson(np.random.default_rng(0), problems, model, supervised=False, corruption=0)
     latent, step = model.embed(batch.start), jax.jit(jax.vmap(model.step))
@@ -143,6 +150,9 @@ def test_the_unrolled_loss_is_the_cross_entropy_of_the_graded_steps(untrained):
         (lambda p: {"slots": p.slots + 1}, {}, "slots must lie from 0 to 4"),
         (lambda p: {"slots": p.slots * 0 - 1}, {}, "no slot"),
         (lambda p: {"states": p.states[:, 1:]}, {}, "before any step"),
+        (lambda p: {"states": np.where(p.states == EMPTY, -1, p.states)}, {}, "states must lie"),
+        (lambda p: {"tokens": p.tokens - np.array([1, 0])}, {}, "Factor 0 of tokens"),
+        (lambda p: {"slots": p.slots // 2}, {}, "repeated"),
         (lambda p: {"states": None}, {"steps": "depth"}, "needs the problems' states"),
         (lambda p: {}, {"steps": 0}, "steps must be"),
         (lambda p: {}, {"start": np.full((2, 4), 3)}, "start must be"),
@@ -158,6 +168,9 @@ def test_training_names_what_it_lacks(untrained):
     key, problems = jax.random.key(0), dataclasses.replace(parity(bits(0, 2, 4)), states=None)
     with pytest.raises(ValueError, match="needs the problems' states"):
         reasoning.train(key, untrained, lambda key, step: problems, steps=200)
+    wild = dataclasses.replace(parity(bits(0, 2, 4)), step=lambda state: state + 3)
+    with pytest.raises(ValueError, match="What step returns must lie"):
+        reasoning.train(key, untrained, lambda key, step: wild, steps=200)
     with pytest.raises(TypeError, match="Problems, but got a tuple"):
         reasoning.train(key, untrained, lambda key, step: (), steps=200)
     with pytest.raises(ValueError, match="corruption"):

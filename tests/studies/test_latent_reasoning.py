@@ -37,17 +37,23 @@ def test_models_and_scores_are_kept(run, monkeypatch):
     assert studies.latent_reasoning(scale="smoke", directory=directory) == report
 
 
-@pytest.mark.parametrize("substitute", [False, True])
-def test_a_chain_is_posed_as_next_word_prediction(substitute):
+@pytest.mark.parametrize("annotate", [False, True])
+def test_a_chain_is_posed_as_next_word_prediction(annotate):
     task = tasks.GraphArithmetic(modulus=7, leaves=2, names=9, operations="+-*")
     graphs, words = task.sample(0, 20, nodes=5), np.array(list(_chain.words(task)))
-    problems = _chain.chain_problems(graphs, substitute=substitute)
+    problems = _chain.chain_problems(graphs, annotate=annotate)
     for index, (slots, (before, after)) in enumerate(
         zip(problems.slots, problems.states, strict=True)
     ):
-        chain = graphs.chain_of_thought(index, substitute=substitute).split()
-        assert words[after[slots >= 0]].tolist() == [";"] * 5 + chain
-        assert words[before[slots >= 0]][5:].tolist() == ["<think>", *chain[:-1]]
+        write = _chain.annotated if annotate else tasks.Graphs.chain_of_thought
+        chain = write(graphs, index).split()
+        assert words[after[slots >= 0]].tolist() == chain
+        assert words[before[slots >= 0]].tolist() == ["<think>", *chain[:-1]]
+
+
+def test_an_annotated_chain_puts_each_value_after_its_name():
+    graphs = tasks.GraphArithmetic(modulus=7, operands=2, leaves=2, names=4).sample(0, 1, nodes=4)
+    assert _chain.annotated(graphs, 0) == "3 = x1 3 ; 4 = x0 4 ; x0 4 = x3 4 ; x1 3 = x2 3 ;"
 
 
 def test_the_papers_preset_has_six_rungs_that_can_all_take_a_step():
@@ -63,6 +69,7 @@ def test_the_papers_preset_has_six_rungs_that_can_all_take_a_step():
         switches = {"supervised": recipe.supervised, "corruption": recipe.corruption}
         batch = lesson(np.random.default_rng(0), problems, model, **switches)
         assert jax.eval_shape(loss, model, batch).shape == ()
+        assert not recipe.chain or np.array_equal(batch.start, problems.states[:, 0])
 
 
 def test_the_full_scale_takes_medians_and_compares_the_rungs(monkeypatch):
@@ -82,8 +89,10 @@ def test_the_full_scale_takes_medians_and_compares_the_rungs(monkeypatch):
     assert found["solved-32"] == (0.5, False) and found["mod-23-solved-128"] == (0.95, True)
     assert found["lead-over-feed-forward"] == (0.25, False)
     assert found["rungs-lead-over-recurrent-end-to-end"] == (0.25, False)
-    assert found["repair"] == (0.9, False) and found["mod-23-without-window"] == (0.5, None)
+    assert found["repair"] == (0.9, False) and found["mod-23-no-window-or-focus"] == (0.5, None)
     assert found["heads-fetch-values-ablated"] == (0.8, True)
+    assert found["heads-copy-names"] == (0.9, None) and found["priors-heads-copy-names"][1]
+    assert found["fourier-basis"] == (3, None) and found["mod-23-fourier-basis"] == (3, True)
     assert found["rungs-wrong-value-continuous"] == (2, None)
 
 

@@ -82,9 +82,6 @@ def test_a_step_uses_the_values_that_it_is_given():
     )
     assert graphs.text(0) == "5 = x3 ; 4 = x0 ; x0 - x3 = x2 ; x3 + x0 * x2 = x1 ;"
     assert graphs.chain_of_thought(0).endswith("x2 = x0 - x3 = 6 ; x1 = x3 + x0 * x2 = 5 ;")
-    assert graphs.chain_of_thought(0, substitute=True) == (
-        "x3 = 5 ; x0 = 4 ; x2 = x0 - x3 = 4 - 5 = 6 ; x1 = x3 + x0 * x2 = 5 + 4 * 6 = 5 ;"
-    )
     assert graphs.step([[1, 3, 4, 0]]).tolist() == [[5, 4, 2, 2]]
     assert graphs.step([[1, 3, 7, 0]]).tolist() == [[5, 4, 2, 7]]
     with pytest.raises(ValueError, match="shape"):

@@ -13,6 +13,8 @@ from measureformer.studies._latent_reasoning._plan import (
     DISCRETE,
     FEED_FORWARD,
     FULL,
+    NO_FOCUS,
+    NO_PRIORS,
     NO_WINDOW,
     RECURRENT,
 )
@@ -50,7 +52,7 @@ def _scores(panel: Found) -> Iterator[Check]:
     )
     yield (
         "repair",
-        f"The share of wrong values in {largest}-node graphs that one step mends.",
+        f"The share of wrong values in {largest}-node graphs that are right one step later.",
         full["mended"],
         {"source": _PAPER, "low": 0.95},
     )
@@ -62,22 +64,25 @@ def _scores(panel: Found) -> Iterator[Check]:
                 best - models[rung]["solved"][-1],
                 {"source": _PAPER, "low": 0.5},
             )
-    if NO_WINDOW in models:
-        solved = models[NO_WINDOW]["solved"][-1]
-        yield "without-window", f"The share solved at {largest} nodes with no window.", solved, {}
+    for variant in (NO_WINDOW, NO_FOCUS, NO_PRIORS):
+        if variant in models:
+            statement = f"The share solved at {largest} nodes with {variant}."
+            yield variant.replace(" ", "-"), statement, models[variant]["solved"][-1], {}
 
 
 def _inside(panel: Found) -> Iterator[Check]:
     if "heads" not in panel:
         return
+    recipe = panel["models"][panel["inside"]]["recipe"]
     roles = ("heads-copy-names", "first", "name"), ("heads-fetch-values", "second", "value")
     for (name, block, label), found in zip(roles, panel["heads"], strict=True):
+        given = label == "name" and recipe.focus > 0
         yield (
             name,
             f"A {block}-block head carries each operand's {label}: the share of its variance "
-            "explained, for the worst operand.",
+            "explained, for the worst operand." + " The focus prior starts it so." * given,
             np.max(found["explained"], axis=1).min(),
-            {"source": _PAPER, "low": ROLE},
+            {} if given else {"source": _PAPER, "low": ROLE},
         )
         yield (
             f"{name}-ablated",
@@ -89,9 +94,10 @@ def _inside(panel: Found) -> Iterator[Check]:
     yield (
         "fourier-basis",
         "The last MLP's neurons each keep to one frequency: their share of power there, as a "
-        "multiple of that with the residues relabelled.",
+        "multiple of that of random tables of the sum.",
         share / control,
-        {"source": _PAPER, "low": 1.25},
+        # A small modulus has too few frequencies to tell waves from tables.
+        {"source": _PAPER, "low": 1.25} if recipe.task.modulus > 10 else {},
     )
 
 

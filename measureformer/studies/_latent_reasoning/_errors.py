@@ -69,5 +69,5 @@ def _path(
 @jax.vmap
 def _distances(first: jax.Array, second: jax.Array) -> jax.Array:
     mu, nu = (Measure(points, positions=jnp.arange(len(points))) for points in (first, second))
-    # Vectors have length about 1, so at this cost no node is matched with another.
+    # Vectors have length about 1, so at this cost W1 is the mean distance between equal slots.
     return w1(mu, nu, method="exact", position_cost=10.0).value

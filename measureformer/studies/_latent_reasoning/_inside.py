@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import reasoning
-from measureformer.core import Layer, Linear, Transformer
+from measureformer.core import Layer, Linear, Residual, Transformer
 from measureformer.core._random import generator
 from measureformer.studies._latent_reasoning._recipe import Recipe
 from measureformer.tasks import Graphs
@@ -66,8 +66,8 @@ def fourier(
 ) -> dict[str, Any]:
     """Take the 2-D Fourier transform of the last MLP's neurons over the operands of a + b.
 
-    The control relabels the residues at random. That keeps every feature of the neurons except
-    their alignment with the cyclic group.
+    The control is what neurons would score if each were a random table of the sum, as they may be
+    in a model that has memorized its answers.
     """
     rng, task, p = generator(key), recipe.task, recipe.task.modulus
     graphs = task.sample(rng, repeats * p * p, nodes=task.leaves + 1)
@@ -77,16 +77,16 @@ def fourier(
     graphs = dataclasses.replace(graphs, numbers=numbers, parents=parents)
 
     block = len(model.body) - 2
-    attend, (norm, mlp) = Transformer(*model.body[block])[0], _layers(model, block, 1)
+    attend, (norm, mlp) = Residual(*_layers(model, block, 0)), _layers(model, block, 1)
     neurons = Transformer(attend, norm, mlp.replace(down=Linear(jnp.eye(len(mlp.down.weight)))))
     active = _read(model, block, neurons, graphs, graphs.states[:, 1])[:, -1]
     # Each neuron counts by how much it writes.
     grid = active.reshape(repeats, p, p, -1).mean(axis=0) * np.linalg.norm(mlp.down.weight, axis=1)
-    orders = [rng.permutation(p) for _ in range(16)]
+    tables = rng.normal(size=(p, 1024))[np.indices((p, p)).sum(axis=0) % p]
     power = _power(grid).sum(axis=-1)
     return {
         "share": single_frequency_share(grid),
-        "control": np.mean([single_frequency_share(grid[np.ix_(at, at)]) for at in orders]),
+        "control": single_frequency_share(tables),
         "spectrum": np.fft.fftshift(power / power.sum()),
     }
 

@@ -20,7 +20,11 @@ _COLOURS = "#0072B2", "#009E73", "#E69F00", "#CC79A7", "#D55E00", "#555555"
 
 def sections(found: dict[str, Found]) -> list[Section]:
     """Lay out the page."""
-    inside = {name: panel for name, panel in found.items() if "heads" in panel}
+    inside = {
+        name if panel["inside"] == FULL else panel["inside"]: panel
+        for name, panel in found.items()
+        if "inside" in panel
+    }
     followed = [panel for panel in found.values() if "errors" in panel["models"][FULL]]
     return [
         Section(
@@ -32,7 +36,7 @@ def sections(found: dict[str, Found]) -> list[Section]:
         ),
         *(_scores(name, panel) for name, panel in found.items()),
         Section(
-            "Inside the full model",
+            "Inside",
             "Left and middle: the share of each head's output variance that an operand's name or "
             "value explains, with operands counted back from the equals sign. Right: the power "
             "spectrum of the last MLP's neurons over the operands of a + b. The table replaces "
@@ -61,18 +65,19 @@ def _scores(name: str, panel: Found) -> Section:
         [
             model,
             int(row["parameters"]),
+            f"{row['recipe'].updates} × {row['recipe'].batch}",
             *_percent([row["fit"], *row["solved"]]),
             _percent(row["mended"]) if "mended" in row else None,
         ]
         for model, row in panel["models"].items()
     ]
-    seeds = len(full["runs"])
+    seeds, sizes = len(full["runs"]), [f"{size} nodes" for size in panel["sizes"]]
     return Section(
         f"Scores: {name}",
         f"Sums of 1 to {task.operands} operands modulo {task.modulus}, trained on {nodes} nodes. "
         f"Percentages of {panel['graphs']} graphs of each size."
         + (f" The first row is the median of {seeds} seeds." if seeds > 1 else ""),
-        Table(["model", "weights", "fit", *(f"{n} nodes" for n in panel["sizes"]), "repair"], rows),
+        Table(["model", "weights", "updates × graphs", "fit", *sizes, "repair"], rows),
     )
 
 
@@ -89,7 +94,7 @@ def _ablations(inside: dict[str, Found]) -> Table:
             )
         )
     ]
-    columns = ["task", "block", "operand", "heads", "intact", "ablated", "nodes without it"]
+    columns = ["model", "block", "operand", "heads", "intact", "ablated", "nodes without it"]
     return Table(columns, rows)
 
 

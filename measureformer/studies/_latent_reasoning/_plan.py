@@ -8,6 +8,7 @@ from measureformer.tasks import GraphArithmetic
 
 FULL, DISCRETE, CONTINUOUS = "self-correcting", "discrete latent", "continuous latent"
 RECURRENT, FEED_FORWARD, NO_WINDOW = "recurrent end to end", "feed-forward", "no window"
+NO_FOCUS, NO_PRIORS = "no window or focus", "no priors"
 NO_ZEROS = (0, 0, 1)
 
 
@@ -21,7 +22,7 @@ class Panel:
         sizes: The nodes of the test graphs.
         graphs: The test graphs of each size.
         seeds: How often the full model is trained. The others are trained once.
-        look_inside: Whether to study the full model's heads and last MLP.
+        look_inside: The model whose heads and last MLP are studied, if any.
         follow_errors: Whether to follow an injected error through the recurrent models.
     """
 
@@ -30,7 +31,7 @@ class Panel:
     sizes: tuple[int, ...]
     graphs: int
     seeds: int = 1
-    look_inside: bool = True
+    look_inside: str | None = FULL
     follow_errors: bool = True
 
 
@@ -38,7 +39,7 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
     """List the panels of each scale. `dim` replaces every model's own width."""
 
     def recipe(task: GraphArithmetic, nodes: int, updates: int, batch: int, width: int) -> Recipe:
-        # One head for each token of the longest equation, and a window that just holds it.
+        # One head for each token of the longest equation, and a window back to the slot before it.
         return Recipe(
             task=task,
             nodes=nodes,
@@ -62,17 +63,19 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
     paper = replace(_without_priors(paper), optimizer="adamw", zeros=NO_ZEROS)
     paper_chain = replace(_plain_chain(paper), layers=8, dim=dim or 512, hidden=4 * (dim or 512))
 
-    # So small a decoder learns the sums only if their operands are written out. Each graph gives it
-    # ten times as many targets as another rung gets from a step.
-    easy_chain = replace(_plain_chain(easy), chain="substituted", batch=10)
+    paper_rungs = _rungs(paper, paper_chain)
+    paper_rungs[FULL] = replace(paper_rungs[DISCRETE], corruption=paper.corruption)
+    # Help for so small a decoder: values straight after their names, and less noisy gradients.
+    easy_chain = replace(_plain_chain(easy), chain="annotated", batch=48)
+    easy_chain = replace(easy_chain, updates=max(1, easy.updates // 3))
 
     few, many = (8, 12, 16, 24, 32), (8, 32, 64, 96, 128)
     default = Panel("mod 7", {FULL: seven, FEED_FORWARD: _feed_forward(seven)}, few, 512)
     priors = {
         FULL: easy,
         NO_WINDOW: replace(easy, window=None),
-        "no window or focus": replace(easy, window=None, focus=0.0),
-        "no priors": _without_priors(easy),
+        NO_FOCUS: _unfocused(easy),
+        NO_PRIORS: _without_priors(easy),
     }
     return {
         "smoke": [Panel("smoke", {FULL: tiny}, (4, 8), 16)],
@@ -81,22 +84,22 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
             replace(default, follow_errors=False),
             Panel(
                 "mod 23",
-                {FULL: two, NO_WINDOW: replace(two, window=None)},
+                {FULL: two, NO_FOCUS: _unfocused(two)},
                 many,
                 200,
                 seeds=3,
                 follow_errors=False,
             ),
             Panel("mod 23, three operands", {FULL: three}, many, 200, follow_errors=False),
-            Panel("rungs", _rungs(easy, easy_chain), few, 512, look_inside=False),
-            Panel("priors", priors, few, 512, look_inside=False, follow_errors=False),
+            Panel("rungs", _rungs(easy, easy_chain), few, 512, look_inside=None),
+            Panel("priors", priors, few, 512, look_inside=NO_PRIORS, follow_errors=False),
         ],
-        "paper": [Panel("paper", _rungs(paper, paper_chain), tuple(range(8, 129, 8)), 1024)],
+        "paper": [Panel("paper", paper_rungs, tuple(range(8, 129, 8)), 1024)],
     }
 
 
 def _rungs(full: Recipe, chain: Recipe) -> dict[str, Recipe]:
-    """The paper's six rungs, from the top. All take the same number of updates."""
+    """The paper's six rungs, from the top."""
     continuous = replace(full, corruption=0.0, anchored=False)
     return {
         FULL: full,
@@ -124,8 +127,12 @@ def _feed_forward(full: Recipe) -> Recipe:
 def _plain_chain(full: Recipe) -> Recipe:
     """An ordinary decoder with rotary positions, as in the paper."""
     chain = replace(_without_priors(full), chain="plain", rotary=True, steps=1, corruption=0.0)
-    return replace(chain, layers=full.layers + 1, zeros=NO_ZEROS)
+    return replace(chain, anchored=False, layers=full.layers + 1, zeros=NO_ZEROS)
+
+
+def _unfocused(recipe: Recipe) -> Recipe:
+    return replace(recipe, window=None, focus=0.0)
 
 
 def _without_priors(recipe: Recipe) -> Recipe:
-    return replace(recipe, window=None, focus=0.0, slots_only=False)
+    return replace(_unfocused(recipe), slots_only=False)

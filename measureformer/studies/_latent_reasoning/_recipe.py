@@ -44,13 +44,13 @@ class Recipe:
     supervised: bool = True
     anchored: bool = True
     corruption: float = 0.5
-    chain: Literal[False, "plain", "substituted"] = False
+    chain: Literal[False, "plain", "annotated"] = False
 
     def pose(self, graphs: Graphs) -> reasoning.Problems | Graphs:
         """Return the graphs as this model reads them."""
         if not self.chain:
             return graphs
-        return chain_problems(graphs, substitute=self.chain == "substituted")
+        return chain_problems(graphs, annotate=self.chain == "annotated")
 
     def draw(self, key: jax.Array, update: int) -> reasoning.Problems | Graphs:
         """Return the batch of one update."""

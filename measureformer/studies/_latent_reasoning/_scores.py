@@ -29,15 +29,13 @@ def scores(
         solution = reasoning.solve(model, recipe.pose(graphs), max_steps=depth + 4)
         found["solved"].append(_share(solution))
         found["depth"].append(depth)
-    if not recipe.chain:
-        found["solved_given_depth"] = _share(reasoning.solve(model, graphs, steps="depth"))
     return found
 
 
 def repair(
     key: jax.Array, model: reasoning.Reasoner, recipe: Recipe, *, nodes: int, count: int
 ) -> dict[str, Any]:
-    """Put one wrong value into each solved graph, and see whether one step mends it."""
+    """Put one wrong value into each solved graph, and see whether one step mends that value."""
     rng, p, rows = generator(key), recipe.task.modulus, np.arange(count)
     graphs = recipe.task.sample(rng, count, nodes=nodes)
     node = rng.integers(recipe.task.leaves, nodes, size=count)  # a leaf could simply be read again

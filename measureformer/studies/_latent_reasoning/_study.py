@@ -71,7 +71,8 @@ def _panel(cells: Cells, panel: Panel, seed: int) -> dict[str, Any]:
         row |= {"recipe": recipe, "runs": each, "files": [run.file for run in runs]}
         if recipe.steps is None and panel.follow_errors:
             row["errors"] = runs[0].measure(errors, count=min(panel.graphs, 64))
-        if name == FULL and panel.look_inside:
+        if name == panel.look_inside:
+            found["inside"] = name
             found["heads"] = runs[0].measure(heads, count=panel.graphs)
             found["fourier"] = runs[0].measure(fourier, repeats=4)
         found["models"][name] = row
