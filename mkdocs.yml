@@ -22,6 +22,7 @@ nav:
       - flax.md
       - training.md
       - tasks.md
+      - reasoning.md
       - control.md
   - Theory:
       - theory.md
@@ -33,6 +34,7 @@ nav:
       - studies/arithmetic.md
       - studies/search-shift.md
       - studies/depth-shift.md
+      - studies/latent-reasoning.md
       - studies/optimal-control.md
       - studies/gaussian-flow.md
   - Reference:
@@ -48,6 +50,7 @@ nav:
           - api/probes.md
           - api/training.md
           - api/tasks.md
+          - api/reasoning.md
           - api/control.md
           - api/studies.md
       - formats.md
