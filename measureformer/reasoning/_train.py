@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 
 class Lesson(NamedTuple):
-    """Where to start, and what the next k steps should give."""
+    """Where to start, and what the next k steps should give: NumPy arrays, traced in `loss`."""
 
-    tokens: np.ndarray
-    slots: np.ndarray
-    start: np.ndarray  # [count, n]
-    targets: np.ndarray  # [count, k, n]
-    graded: np.ndarray  # [count, k], whether a step counts
+    tokens: Any
+    slots: Any
+    start: Any  # [count, n]
+    targets: Any  # [count, k, n]
+    graded: Any  # [count, k], whether a step counts
 
 
 def train(

@@ -12,7 +12,7 @@ Key = jax.Array | int | np.random.Generator
 
 def generator(key: Key) -> np.random.Generator:
     """Turn a JAX key or a seed into a NumPy generator. A generator passes through."""
-    if isinstance(key, np.random.Generator | numbers.Integral):
+    if isinstance(key, np.random.Generator | int | np.integer):
         return np.random.default_rng(key)
     return _random.generator(key)
 
