@@ -109,10 +109,8 @@ def lesson(
     ahead = np.arange(1, horizon + 1)
     if not supervised:
         targets = np.repeat(states[:, -1:], horizon, axis=1)
-        graded = (
-            ahead[None] >= (np.full_like(needed, horizon) if reasoner.steps else needed)[:, None]
-        )
-        return Lesson(problems.tokens, problems.slots, start, targets, graded)
+        due = np.full_like(needed, horizon) if reasoner.steps else needed
+        return Lesson(problems.tokens, problems.slots, start, targets, ahead[None] >= due[:, None])
     if corruption and problems.step is not None:
         path = [start]
         for _ in ahead:

@@ -82,7 +82,7 @@ def last_logits(model: TokenModel, embedded: Measure, count: int) -> jax.Array:
     return model.head(model.body[-2:](context, queries)).points  # type: ignore[misc,operator]
 
 
-def parameter_count(model: TokenModel) -> int:
+def parameter_count(model: Any) -> int:
     """Count the model's weights."""
     return sum(leaf.size for leaf in jax.tree.leaves(model))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from measureformer import reasoning
 from measureformer.core._random import generator
+from measureformer.studies._decoder import parameter_count
 from measureformer.studies._latent_reasoning._recipe import MAX_DEPTH, Recipe
 
 
@@ -17,7 +18,7 @@ def scores(
     rng, task = generator(key), recipe.task
     familiar = recipe.pose(task.sample(rng, count, nodes=recipe.nodes, max_depth=MAX_DEPTH))
     found: dict[str, Any] = {
-        "parameters": sum(leaf.size for leaf in jax.tree.leaves(model)),
+        "parameters": parameter_count(model),
         "fit": _share(reasoning.solve(model, familiar)),
         "solved": [],
         "depth": [],
