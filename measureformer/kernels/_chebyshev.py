@@ -18,7 +18,8 @@ from measureformer.kernels._problem import (
     centred_keys,
     pose,
     prepare,
-    relative_log_weights,
+    relative,
+    rescaling_values,
 )
 from measureformer.kernels._tiled import tiled
 
@@ -44,12 +45,13 @@ def chebyshev(problem: Problem) -> Array:
 
 
 @jax.jit
+@rescaling_values
 def _chebyshev(problem: Problem) -> Array:
     p = prepare(problem)
     (m, heads, d), (_, groups, e) = p.q.shape, p.v.shape
     # The query heads of one group share a grid.
     q = (p.scale * p.q).reshape(m, groups, -1, d).swapaxes(0, 1).reshape(groups, -1, d)
-    arrays = q, centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1), relative_log_weights(p)
+    arrays = q, centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1), p.log_weights
 
     def head(arrays: tuple[Array, ...]) -> Array:
         (choice,) = Operation(choose_grid)(*lax.stop_gradient(arrays))
@@ -85,11 +87,13 @@ def _run_choice(choice: Array, q: Array, k: Array, v: Array, log_weights: Array)
 
     def interpolated() -> Array:
         outliers, x, unit_k, unit_log_weights = _to_unit_box(q, k, log_weights)
+        typical = _grid.typical_value(v, unit_log_weights)
 
         def on_grid(size: int) -> Array:
-            return _grid.interpolate(_grid.evaluate(size, unit_k, v, unit_log_weights)[0], x)
+            grid, _, _ = _grid.evaluate(size, unit_k, v - typical, unit_log_weights)
+            return _grid.interpolate(grid, x)
 
-        out = lax.switch(choice, [functools.partial(on_grid, size) for size in sizes])
+        out = typical + lax.switch(choice, [functools.partial(on_grid, size) for size in sizes])
         return out.at[outliers].set(_exact(q[outliers], k, v, log_weights))
 
     return [lax.cond(choice < len(sizes), interpolated, lambda: _exact(q, k, v, log_weights))]
@@ -111,4 +115,4 @@ def _to_unit_box(q: Array, k: Array, log_weights: Array) -> tuple[Array, Array, 
     spread = jnp.ptp(fixed_k, axis=0, keepdims=True)
     radius = jnp.maximum((high + minus_low) / 2, 1 / jnp.where(spread > 0, spread, 1))
     x = jnp.where((q <= high) & (-q <= minus_low), (q - centre) / radius, 0)
-    return outliers.ravel(), x, k * radius, log_weights + (k * centre).sum(axis=1)
+    return outliers.ravel(), x, k * radius, relative(log_weights) + (k * centre).sum(axis=1)

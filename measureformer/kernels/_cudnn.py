@@ -18,12 +18,18 @@ from measureformer.kernels._problem import (
     centred_keys,
     order,
     prepare,
-    relative_log_weights,
+    relative,
+    rescaling_values,
 )
+from measureformer.kernels._tiled import tiled
+from measureformer.kernels._tiles import in_any_of_batch
 
 _WIDEST = 256
 # The queries' entry in the first extra column, which extends the short range of float16.
 _LEVER = 1024.0
+# The kernel rounds scores and their log-sum-exp to float32. Up to this size, that costs a share no
+# more than float16's own rounding.
+_LARGEST_SCORE = 2.0**12
 
 
 def cudnn(problem: Problem) -> Array:
@@ -76,12 +82,31 @@ def _kernel(q: Array, k: Array, v: Array, **options: Any) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@rescaling_values
 def _cudnn(problem: Problem, scale: float) -> Array:
+    def on_tiles() -> Array:
+        return tiled(dataclasses.replace(problem, scale=scale * problem.scale))
+
+    is_mild = _is_mild(lax.stop_gradient(prepare(problem)), scale, problem.dtype)
+    return lax.cond(in_any_of_batch(~is_mild), on_tiles, lambda: _fused(problem, scale))
+
+
+def _is_mild(p: Problem, scale: float, half: jnp.dtype) -> Array:
+    """Whether the scaled queries fit the half type, and every query's top score is small."""
+    q, k = jnp.abs(p.scale * p.q), centred_keys(p)
+    largest = scale * jnp.linalg.norm(q, axis=2).max() * jnp.linalg.norm(k, axis=2).max()
+    if p.mask:
+        # A query may see only the lightest keys.
+        largest -= jnp.where(p.log_weights == -jnp.inf, 0, relative(p.log_weights)).min()
+    return (largest <= _LARGEST_SCORE) & (q.max() <= float(jnp.finfo(half).max))
+
+
+def _fused(problem: Problem, scale: float) -> Array:
     p = prepare(problem)
     (m, heads, _), (n, groups, e) = p.q.shape, p.v.shape
     q, k = p.scale * p.q, centred_keys(p)
     if problem.log_weights is not None:
-        q, k = fold(q, k, relative_log_weights(p).T / scale, problem.dtype)
+        q, k = fold(q, k, relative(p.log_weights).T / scale, problem.dtype)
 
     def widen(x: Array, rows: int) -> Array:
         padding = (0, rows), (0, 0), (0, _width(problem) - x.shape[2])

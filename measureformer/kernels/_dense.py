@@ -1,5 +1,7 @@
 """The reference backend: the whole score matrix at once, differentiated by JAX."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,11 +12,11 @@ from measureformer.kernels._problem import (
     bias_keys,
     broadcast_bias,
     centred_keys,
-    divisor,
-    finite_shift,
     order,
     prepare,
+    rescaling_values,
 )
+from measureformer.kernels._scores import differentiable_sum, divisor, highest
 
 
 def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
@@ -28,17 +30,20 @@ def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 
 
 @jax.jit
+@rescaling_values
 def _dense(problem: Problem, bias: Array | None) -> Array:
     p = prepare(problem)
     (m, heads, d), (_, groups, e) = p.q.shape, p.v.shape
     q = (p.scale * p.q).reshape(m, groups, heads // groups, d)
-    scores = jnp.einsum("mgrd,ngd->grmn", q, centred_keys(p)) + p.log_weights[:, None, None, :]
-    if bias is not None:
-        scores += bias.reshape(scores.shape)
+    products = jnp.einsum("mgrd,ngd->grmn", q, centred_keys(p))
+    log_weights = jnp.broadcast_to(p.log_weights[:, None, None, :], products.shape)
+    bias = None if bias is None else bias.reshape(products.shape)
+    scores = differentiable_sum(products, log_weights, bias)
     if p.mask:
         seen = p.mask.sees(order(p.q_positions)[:, None], order(p.k_positions)[None, :])
-        scores = jnp.where(seen[None, None], scores, -jnp.inf)
-    top = jnp.max(jax.lax.stop_gradient(scores), axis=-1, keepdims=True)
-    mass = jnp.exp(scores - finite_shift(top))
-    out = jnp.einsum("grmn,nge->grme", mass, p.v) / divisor(mass.sum(axis=-1, keepdims=True))
+        scores = scores.where(seen[None, None])
+    over_keys = functools.partial(jnp.max, axis=-1, keepdims=True)
+    top = highest(jax.lax.stop_gradient(scores), over_keys)
+    mass = jnp.exp(scores.below(top))
+    out = jnp.einsum("grmn,nge->grme", mass, p.v) / divisor(mass.sum(axis=-1, keepdims=True), top)
     return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)

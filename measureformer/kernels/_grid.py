@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from measureformer.kernels._problem import divisor, finite_shift
+from measureformer.kernels._scores import finite_shift
 from measureformer.kernels._tiles import cut, with_ones
 
 # Rounding to TF32 would swamp the error estimate.
 _matmul = functools.partial(jnp.matmul, precision="highest")
+# Slopes may have two digits fewer than values.
+_SLACK = 100
 
 
 def _nodes(size: int) -> np.ndarray:
@@ -69,36 +71,65 @@ def evaluate(size: int, k: Array, v: Array, log_weights: Array) -> tuple[Array, 
     sums, _ = lax.scan(lambda sums, x: (sums + block_sums(*x), None), zero, (*blocks, values))
     mass = lax.stop_gradient(sums[-1])
     # The derivative of a ratio squares its denominator, so that is first brought to 1.
-    sums = sums / divisor(mass)[None]
+    sums = sums / jnp.where(mass == 0, 1, mass)[None]
     log_total = jnp.log(mass) + sum(jnp.meshgrid(*shift, indexing="ij"))
     return sums[:-1] / sums[-1:], log_total, mass
 
 
+def typical_value(v: Array, log_weights: Array) -> Array:
+    """The output at the box's centre, [1, e]. Grids hold the rest, so slopes keep their digits."""
+    v, log_weights = lax.stop_gradient((v, log_weights))
+    heaviest = v[jnp.argmax(log_weights)][None]
+    return heaviest + _matmul(jax.nn.softmax(log_weights)[None], v - heaviest)
+
+
 def resolves(size: int, k: Array, v: Array, log_weights: Array) -> Array:
     """Whether this grid is estimated to give the output to 2e-5 of its size (1e-9 in float64)."""
-    out, log_total, mass = evaluate(size, k, v, log_weights)
+    typical = typical_value(v, log_weights)
+    out, log_total, mass = evaluate(size, k, v - typical, log_weights)
     number = jnp.finfo(k.dtype)
     tolerance, rounding = (2e-5 if number.bits == 32 else 1e-9), 4 * number.eps
     axes = tuple(range(1, out.ndim))
-    value_size = _matmul(jax.nn.softmax(log_weights), jnp.abs(v))
-    allowed = tolerance * jnp.abs(out).mean(axes) + rounding * value_size
-    # Derivatives need the weights themselves resolved, even where the values hide them.
-    log_allowed = tolerance + rounding * jnp.abs(log_total).max()
+    out_size = jnp.abs(out + jnp.expand_dims(typical[0], axes)).mean(axes)
+    allowed = tolerance * out_size + rounding * _matmul(jax.nn.softmax(log_weights), jnp.abs(v))
+    log_noise = rounding * jnp.abs(log_total).max()
+    # Along an axis where the keys agree, the slope is zero and only its rounding is left.
+    is_flat = jnp.ptp(k, axis=0) == 0
+    slopes = jnp.stack([_resolves_slope(out, axis, _SLACK * tolerance) for axis in axes])
     return (
         (mass.min() >= number.tiny ** (2 / 3))
+        & (log_noise <= _SLACK * tolerance)
         & (_tail(out) <= allowed).all()
-        & (_tail(log_total[None])[0] <= log_allowed)
+        & (slopes | is_flat).all()
+        # Derivatives need the weights themselves resolved, even where the values hide them.
+        & (_tail(log_total[None])[0] <= tolerance + log_noise)
         & (_bend(log_total) <= math.pi**2 / (4 * math.log(1 / tolerance)))
     )
 
 
-def _tail(grid: Array) -> Array:
-    """For each of [e, size, ...], the most that the top sixth of the degrees adds at a node."""
-    size, axes = grid.shape[1], tuple(range(1, grid.ndim))
+def _top_degrees(size: int) -> np.ndarray:
+    """The matrix that keeps, of values at the nodes, the part in the top sixth of the degrees."""
     to_coefficients, to_values = _transforms(size)
-    top = to_values[:, -size // 6 :] @ to_coefficients[-size // 6 :]
+    return to_values[:, -size // 6 :] @ to_coefficients[-size // 6 :]
+
+
+def _tail(grid: Array) -> Array:
+    """For each of [e, size, ...], the most that the top degrees add at a node."""
+    top, axes = _top_degrees(grid.shape[1]), tuple(range(1, grid.ndim))
     centred = grid - grid.mean(axes, keepdims=True)
     return jnp.max(sum(jnp.abs(_along(top, centred, axis)) for axis in axes), axes)
+
+
+def _resolves_slope(grid: Array, axis: int, tolerance: float) -> Array:
+    """Whether the top degrees, which also show the rounding, add little to the mean slope."""
+    size, axes = grid.shape[1], tuple(range(1, grid.ndim))
+    to_coefficients, to_values = _transforms(size)
+    derivative = to_values[:, :-1] @ np.polynomial.chebyshev.chebder(to_coefficients)
+    slope, error = (
+        jnp.abs(_along(matrix, grid, axis)).mean(axes)
+        for matrix in (derivative, derivative @ _top_degrees(size))
+    )
+    return (error <= tolerance * slope).all()
 
 
 def _bend(log_total: Array) -> Array:

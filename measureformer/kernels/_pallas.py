@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from measureformer.kernels import _pallas_gpu, _pallas_tpu, _sweep, _tiled
 from measureformer.kernels._operation import Operation
-from measureformer.kernels._problem import Mask, Problem, divisor, finite_shift, order
-from measureformer.kernels._sweep import Named, Sweep
+from measureformer.kernels._problem import Mask, Problem, order, rescaling_values
+from measureformer.kernels._scores import Score, Total, divisor
+from measureformer.kernels._sweep import TOTAL, Named, Sweep
 from measureformer.kernels._tiles import Keys, Plan, Queries, tile_shape
 
 
@@ -34,55 +35,67 @@ def pallas(problem: Problem) -> Array:
 
 
 @jax.jit
+@rescaling_values
 def _pallas(problem: Problem) -> Array:
     queries, keys = _tiled.sides(problem, biased=False)
     arrays = queries.vectors, keys.vectors, keys.values, keys.log_weights
-    heads = problem.q.shape[1]
-    positions = [
-        lax.broadcast(order(x.positions).astype(jnp.int32), [heads]) for x in (queries, keys)
-    ]
+    positions, fit = _narrowed(order(queries.positions), order(keys.positions))
+    positions = [lax.broadcast(x, [problem.q.shape[1]]) for x in positions]
     dtype = jnp.bfloat16 if problem.dtype == jnp.bfloat16 else jnp.float32
     out, _ = _softmax(problem.mask, dtype, *(x.swapaxes(0, 1) for x in arrays), *positions)
-    return out.swapaxes(0, 1).astype(problem.dtype)
+    return jnp.where(fit | (not problem.mask), out, jnp.nan).swapaxes(0, 1).astype(problem.dtype)
+
+
+def _narrowed(*positions: Array) -> tuple[list[Array], Array | bool]:
+    """The positions in the kernels' 32 bits, and whether their differences fit there."""
+    if positions[0].dtype == jnp.int32:
+        return list(positions), True
+    first = jnp.concatenate(positions).min()
+    narrow = [(x - first).astype(jnp.int32) for x in positions]
+    return narrow, jnp.all(jnp.concatenate(narrow) == jnp.concatenate(positions) - first)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _softmax(mask: Mask, dtype: Any, *primals: Array) -> tuple[Array, Array]:
-    out, log_total = Operation(functools.partial(_forward, mask, dtype), stacked=True)(*primals)
-    return out, log_total
+def _softmax(mask: Mask, dtype: Any, *primals: Array) -> tuple[Array, Total]:
+    forward = Operation(functools.partial(_forward, mask, dtype), stacked=True)
+    out, high, low, log_rest = forward(*primals)
+    return out, Total(Score(high, low), log_rest)
 
 
 @_softmax.defjvp
 def _softmax_jvp(mask: Mask, dtype: Any, primals: tuple, tangents: tuple) -> tuple:
-    out, log_total = _softmax(mask, dtype, *primals)
+    out, total = _softmax(mask, dtype, *primals)
     linear = Operation(
         functools.partial(_tangent, mask, dtype),
         plain=functools.partial(_plain_tangent, mask),
         transpose=functools.partial(_gradients, mask, dtype),
-        fixed=len(primals) + 1,
+        fixed=len(primals) + len(TOTAL),
         stacked=True,
     )
-    moved, d_log_total = linear(*primals, finite_shift(log_total), *tangents[:4])
-    return (out, log_total), (moved - out * d_log_total[:, :, None], d_log_total)
+    moved, d_log_total = linear(*primals, *total.top, total.log_rest, *tangents[:4])
+    return (out, total), (moved - out * d_log_total[:, :, None], total.moved(d_log_total))
 
 
-def _named(primals: Sequence[Array]) -> tuple[Named, Named]:
-    q, k, v, log_weights, q_positions, k_positions = primals
+def _named(fixed: Sequence[Array]) -> tuple[Named, Named]:
+    """The queries and the keys, from the primals and, in a derivative, the total after them."""
+    q, k, v, log_weights, q_positions, k_positions, *total = fixed
     keys = {"vector": k, "value": v, "log_weight": log_weights, "position": k_positions}
-    return {"vector": q, "position": q_positions}, keys
+    return {"vector": q, "position": q_positions, **dict(zip(TOTAL, total, strict=False))}, keys
 
 
 def _forward(mask: Mask, dtype: Any, *primals: Array) -> list[Array]:
     queries, keys = _named(primals)
-    widths = {"top": None, "total": None, "out": keys["value"].shape[2]}
+    widths = {"top": None, "top_low": None, "total": None, "out": keys["value"].shape[2]}
     sums = _run(Sweep(_sweep.forward, widths, mask, dtype), queries, keys)
-    return [sums["out"] / divisor(sums["total"])[:, :, None], sums["top"] + jnp.log(sums["total"])]
+    top = Score(sums["top"], sums["top_low"])
+    mass = divisor(sums["total"], top)
+    return [sums["out"] / mass[:, :, None], *top, jnp.log(mass)]
 
 
 def _tangent(mask: Mask, dtype: Any, *arrays: Array) -> list[Array]:
-    *primals, log_total, dq, dk, dv, d_log_weights = arrays
-    queries, keys = _named(primals)
-    queries |= {"log_total": log_total, "d_vector": dq}
+    *fixed, dq, dk, dv, d_log_weights = arrays
+    queries, keys = _named(fixed)
+    queries |= {"d_vector": dq}
     keys |= {"d_vector": dk, "d_value": dv, "d_log_weight": d_log_weights}
     sweep = Sweep(_sweep.tangent, {"total": None, "out": dv.shape[2]}, mask, dtype)
     sums = _run(sweep, queries, keys)
@@ -90,9 +103,9 @@ def _tangent(mask: Mask, dtype: Any, *arrays: Array) -> list[Array]:
 
 
 def _gradients(mask: Mask, dtype: Any, *arrays: Array) -> list[Array]:
-    *primals, log_total, out, total = arrays
-    queries, keys = _named(primals)
-    queries |= {"log_total": log_total, "out": out, "total": total}
+    *fixed, out, total = arrays
+    queries, keys = _named(fixed)
+    queries |= {"out": out, "total": total}
     d, e = keys["vector"].shape[2], out.shape[2]
     of_queries = _run(Sweep(_sweep.query_gradient, {"vector": d}, mask, dtype), queries, keys)
     widths = {"vector": d, "value": e, "log_weight": None}
@@ -102,11 +115,12 @@ def _gradients(mask: Mask, dtype: Any, *arrays: Array) -> list[Array]:
 
 def _plain_tangent(mask: Mask, *arrays: Array) -> list[Array]:
     def head(arrays: tuple[Array, ...]) -> Array:
-        q, k, v, log_weights, q_positions, k_positions, log_total, dq, dk, dv, d_weights = arrays
+        q, k, v, log_weights, q_positions, k_positions, *rest = arrays
+        high, low, log_rest, dq, dk, dv, d_weights = rest
         primals = Queries(q, q_positions, None), Keys(k, k_positions, None, log_weights, v), ()
         tangents = Queries(dq, None, None), Keys(dk, None, None, d_weights, dv), ()
         plan = Plan(mask, *tile_shape(len(q), len(k), 1, bool(mask)))
-        return _tiled.tangent_sums(plan, primals, tangents, log_total)
+        return _tiled.tangent_sums(plan, primals, tangents, Total(Score(high, low), log_rest))
 
     sums = lax.map(head, arrays)
     return [sums[:, :, :-1], sums[:, :, -1]]
@@ -131,7 +145,11 @@ def _lengthen(side: Named) -> Named:
     """Pad to whole tiles, with keys of no mass or queries of no effect."""
     length = side["position"].shape[1]
     missing = -length % (512 if length > 4096 else 128)
-    fills: Named = {"log_weight": {"constant_values": -jnp.inf}, "position": {"mode": "edge"}}
+    fills: Named = {
+        "log_weight": {"constant_values": -jnp.inf},
+        "log_rest": {"constant_values": jnp.inf},
+        "position": {"mode": "edge"},
+    }
     return {
         name: jnp.pad(x, [(0, 0), (0, missing), (0, 0)][: x.ndim], **fills.get(name, {}))
         for name, x in side.items()

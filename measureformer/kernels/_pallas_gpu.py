@@ -23,11 +23,16 @@ _SHARED_BYTES = 220 * 1024
 _WIDEST = 256
 
 
+@dataclasses.dataclass(frozen=True)
 class _Unit:
     """Matrices are lists of pieces in shared memory, and vectors have one axis."""
 
+    query_axis: int
+
     def pairs(self, row_matrix: Sequence[Any], column_matrix: Sequence[Any]) -> Array:
-        return _product(row_matrix, [plgpu.transpose_ref(x, (1, 0)) for x in column_matrix])
+        columns = [_transposed(x) for x in column_matrix]
+        # Every sweep must round a score alike, whichever side its queries are on.
+        return _product(row_matrix, columns, mirrored=self.query_axis == 1)
 
     def mix(self, tile: Array, column_matrix: Sequence[Any]) -> Array:
         pieces = [tile.astype(jnp.bfloat16)]
@@ -43,10 +48,14 @@ class _Unit:
         return reduction(tile, axis=1)
 
 
-def _product(left: Sequence[Any], right: Sequence[Any]) -> Array:
+def _transposed(matrix: Any) -> Any:
+    return matrix.transpose((1, 0))
+
+
+def _product(left: Sequence[Any], right: Sequence[Any], *, mirrored: bool = False) -> Array:
     # The smallest terms go first; those below float32's precision are left out.
-    orders = reversed(range(len(left)))
-    return _accumulate([(left[i], right[order - i]) for order in orders for i in range(order + 1)])
+    terms = [(i, order - i) for order in reversed(range(len(left))) for i in range(order + 1)]
+    return _accumulate([(left[j], right[i]) if mirrored else (left[i], right[j]) for i, j in terms])
 
 
 def _accumulate(factors: list[tuple[Any, Any]]) -> Array:
@@ -192,7 +201,7 @@ def _sweep_row(
 
     def visit(column: Array, sums: Named) -> Named:
         slot = lax.rem(column - first, jnp.int32(stages))
-        sums = sweep.step(sweep, _Unit(), sums, still, columns.read(slot))
+        sums = sweep.step(sweep, _Unit(sweep.query_axis), sums, still, columns.read(slot))
         # The reads of this slot must be ordered before the copy that overwrites it.
         plgpu.commit_smem()
         fetch(column + stages, slot)

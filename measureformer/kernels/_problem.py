@@ -1,6 +1,7 @@
 """What every backend starts from: checked arguments, clean padding, centred keys and the mask."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from measureformer.kernels._scores import finite_shift
 
 ScoreBias = Callable[[Array, Array, Array, Array], ArrayLike]
 
@@ -35,7 +38,14 @@ class Mask:
         if self.window is None:
             return k_low <= q_high
         ahead = 1 if self.causal else self.window
-        return (k_low - q_high < ahead) & (q_low - k_high < self.window)
+        return (k_low <= _advance(q_high, ahead - 1)) & (q_low <= _advance(k_high, self.window - 1))
+
+
+def _advance(positions: Array, steps: int) -> Array:
+    """Positions so many steps on. They stop at the largest integer, where a sum would wrap."""
+    last = int(jnp.iinfo(positions.dtype).max)
+    steps = min(steps, last)
+    return jnp.minimum(positions, last - steps) + steps
 
 
 @jax.tree_util.register_dataclass
@@ -90,7 +100,7 @@ def pose(
     if window is not None:
         if not isinstance(window, numbers.Integral) or window < 1:
             raise ValueError(f"window must be a positive Python integer or None, got {window!r}.")
-        window = min(int(window), np.iinfo(np.int32).max)
+        window = int(window)
     return Problem(
         q,
         k,
@@ -142,9 +152,16 @@ def _check_log_weights(log_weights: ArrayLike | None, n: int, groups: int) -> Ar
 def _check_positions(name: str, positions: ArrayLike | None, length: int) -> Array | None:
     if positions is None:
         return None
-    positions = jnp.asarray(positions)
+    given, positions = positions, jnp.asarray(positions)
     if not jnp.issubdtype(positions.dtype, jnp.integer):
         raise TypeError(f"{name} must be integers, got {positions.dtype}. Round and cast them.")
+    if isinstance(given, np.ndarray) and given.size:
+        held = np.iinfo(_position_type(positions))
+        if int(given.min()) < held.min or int(given.max()) > held.max:
+            raise ValueError(
+                f"{name} runs from {given.min()} to {given.max()}, which {held.dtype} cannot hold. "
+                "Subtract a common offset from the positions of the queries and the keys."
+            )
     if positions.ndim not in (1, 2) or len(positions) != length or 0 in positions.shape[1:]:
         raise ValueError(
             f"{name} must have shape ({length},) or ({length}, k), got {positions.shape}."
@@ -160,26 +177,33 @@ def prepare(problem: Problem) -> Problem:
     if problem.log_weights is None:
         log_weights = jnp.zeros((groups, n), dtype)
     else:
-        log_weights = jnp.broadcast_to(problem.log_weights.astype(dtype), (groups, n))
+        log_weights = jnp.broadcast_to(problem.log_weights, (groups, n))
+        if log_weights.dtype.itemsize > dtype.itemsize:
+            wide = log_weights.astype(float).T
+            log_weights = _centred(wide, wide != -jnp.inf).T
+        log_weights = log_weights.astype(dtype)
         k = jnp.where(support(log_weights), k, 0)
         v = jnp.where(support(log_weights), v, 0)
+    integer = _position_type(problem.q_positions, problem.k_positions)
     return Problem(
         problem.q.astype(dtype),
         k,
         v,
         log_weights,
         jnp.asarray(problem.scale, dtype),
-        _signed(problem.q_positions, len(problem.q)),
-        _signed(problem.k_positions, n),
+        _or_row_numbers(problem.q_positions, len(problem.q)).astype(integer),
+        _or_row_numbers(problem.k_positions, n).astype(integer),
         problem.mask,
     )
 
 
-def _signed(positions: Array | None, length: int) -> Array:
-    """Positions in a type whose differences do not wrap round; row numbers by default."""
-    if positions is None:
-        return jnp.arange(length, dtype=jnp.int32)
-    return positions.astype(jnp.int64 if positions.dtype.itemsize == 8 else jnp.int32)
+def _position_type(*positions: Array | None) -> type:
+    """One signed type for these positions, so that their differences may be negative."""
+    return np.int64 if any(x is not None and x.dtype.itemsize == 8 for x in positions) else np.int32
+
+
+def _or_row_numbers(positions: Array | None, length: int) -> Array:
+    return jnp.arange(length) if positions is None else positions
 
 
 def support(log_weights: Array) -> Array:
@@ -198,19 +222,43 @@ def centred_keys(problem: Problem) -> Array:
     Softmax ignores a common shift of the keys, but rounding does not. This shift is exact, and is
     zero for ordinary keys, so neither an outlier nor a masked key costs the others any digits.
     """
-    live = support(problem.log_weights)
-    fixed = jax.lax.stop_gradient(problem.k)
+    return _centred(problem.k, support(problem.log_weights))
+
+
+def _centred(x: Array, live: Array) -> Array:
+    fixed = jax.lax.stop_gradient(x)
     low = jnp.min(jnp.where(live, fixed, jnp.inf), axis=0, keepdims=True)
     high = jnp.max(jnp.where(live, fixed, -jnp.inf), axis=0, keepdims=True)
     nearest = jnp.clip(0, low, high)
     far = jnp.isfinite(nearest) & (jnp.abs(nearest) > 8 * (high - low))
-    return problem.k - jnp.where(far & live, nearest, 0)
+    return x - jnp.where(far & live, nearest, 0)
 
 
-def relative_log_weights(problem: Problem) -> Array:
-    """The log-weights of a prepared problem, shifted so that each head's heaviest key has 0."""
-    heaviest = jax.lax.stop_gradient(problem.log_weights).max(axis=1, keepdims=True)
-    return problem.log_weights - finite_shift(heaviest)
+def rescaling_values(backend: Callable[..., Array]) -> Callable[..., Array]:
+    """A backend that first moves values away from both ends of the float range, exactly.
+
+    Sums of huge values would overflow, and a share of a tiny one would be flushed to zero.
+    """
+
+    @functools.wraps(backend)
+    def rescaled(problem: Problem, *arguments: Any) -> Array:
+        if problem.dtype == jnp.float16:
+            # Its whole range lies well inside that of the float32 sums.
+            return backend(problem, *arguments)
+        size = jnp.abs(jax.lax.stop_gradient(prepare(problem).v)).max(axis=0, keepdims=True)
+        step = 2.0 ** (jnp.finfo(size.dtype).maxexp // 4)
+        is_huge, is_tiny = size > step**3, (size > 0) & (size < step**-2)
+        unit = jnp.where(is_huge, step, jnp.where(is_tiny, 1 / step, 1)).astype(problem.dtype)
+        out = backend(dataclasses.replace(problem, v=problem.v / unit), *arguments)
+        return out * jnp.repeat(unit, out.shape[1] // unit.shape[1], axis=1)
+
+    return rescaled
+
+
+def relative(log_weights: Array) -> Array:
+    """Log-weights shifted so that the heaviest key along the last axis has 0."""
+    heaviest = jax.lax.stop_gradient(log_weights).max(axis=-1, keepdims=True)
+    return log_weights - finite_shift(heaviest)
 
 
 def bias_keys(problem: Problem) -> Array:
@@ -231,13 +279,3 @@ def broadcast_bias(bias: ArrayLike, q: Array, k: Array) -> Array:
             f"got {bias.shape}. It is called on tiles, so build it from its four arguments."
         )
     return jnp.broadcast_to(bias, shape)
-
-
-def finite_shift(top: Array) -> Array:
-    """A row's largest score as a shift: 0 for a row that sees no mass, so that -inf stays -inf."""
-    return jnp.where(top == -jnp.inf, 0, top)
-
-
-def divisor(total: Array) -> Array:
-    """A row's total mass as a divisor: 1 for a row that sees none, so that its output is 0."""
-    return jnp.where(total == 0, 1, total)

@@ -16,7 +16,8 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from measureformer.kernels import _tiled, _tiles
-from measureformer.kernels._problem import Problem, ScoreBias, divisor, finite_shift, pose
+from measureformer.kernels._problem import Problem, ScoreBias, pose, rescaling_values
+from measureformer.kernels._scores import Score, Total, finite_shift, higher
 from measureformer.kernels._tiles import Keys, Plan, Queries
 
 
@@ -44,15 +45,16 @@ def attend_sharded(
     devices = mesh.shape[axis]
     block = devices * _share(_share(len(problem.k), devices), devices)
     plan, constants = _tiles.plan_tiles(problem, score_bias, _share(len(problem.q), devices), block)
-    return _sharded(mesh, axis, problem, plan, constants)
+    return _sharded(problem, mesh, axis, plan, constants)
 
 
 def _share(length: int, devices: int) -> int:
     return -(-length // devices)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _sharded(mesh: Mesh, axis: str, problem: Problem, plan: Plan, constants: Any) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))
+@rescaling_values
+def _sharded(problem: Problem, mesh: Mesh, axis: str, plan: Plan, constants: Any) -> Array:
     devices, m = mesh.shape[axis], len(problem.q)
     queries, keys = _tiled.sides(problem, biased=plan.bias is not None)
     whole = _tiles.cut(queries, devices), _tiles.cut_keys(keys, devices)
@@ -71,36 +73,42 @@ def _gather(axis: str, piece: Keys) -> Keys:
 
 def _forward(
     axis: str, plan: Plan, queries: Queries, keys: Keys, constants: Any
-) -> tuple[Array, Array]:
-    def merge(state: tuple, piece: Keys) -> tuple[tuple, None]:
-        out, top, total = state
-        part, log_part = _tiled.forward(plan, queries, _gather(axis, piece), constants)
-        new_top = jnp.maximum(top, log_part)
-        old, new = (jnp.exp(x - finite_shift(new_top)) for x in (top, log_part))
-        return (old[..., None] * out + new[..., None] * part, new_top, old * total + new), None
+) -> tuple[Array, Total]:
+    def add_round(state: tuple[Array, Total], piece: Keys) -> tuple[tuple[Array, Total], None]:
+        return _merge(state, _tiled.forward(plan, queries, _gather(axis, piece), constants)), None
 
     out = jnp.zeros((len(queries.vectors), *keys.values.shape[1:]), keys.values.dtype)
-    start = out, out[..., 0] - jnp.inf, out[..., 0]
+    zero = out[..., 0]
     pieces = _tiles.cut_keys(keys, _share(len(keys.vectors), lax.axis_size(axis)))
-    (out, top, total), _ = lax.scan(merge, start, pieces)
-    return out / divisor(total)[..., None], top + jnp.log(total)
+    return lax.scan(add_round, (out, Total(Score(zero - jnp.inf, zero), zero)), pieces)[0]
+
+
+def _merge(*parts: tuple[Array, Total]) -> tuple[Array, Total]:
+    """Attention over two sets of keys, from attention over each."""
+    top = higher(*(total.top for _, total in parts))
+    logs = [total.top.below(top) + total.log_rest for _, total in parts]
+    log_rest = finite_shift(jnp.logaddexp(*logs))
+    first, second = (
+        jnp.exp(log - log_rest)[..., None] * out for log, (out, _) in zip(logs, parts, strict=True)
+    )
+    return first + second, Total(top, log_rest)
 
 
 def _softmax_jvp(axis: str, plan: Plan, primals: tuple, tangents: tuple) -> tuple:
-    out, log_total = _softmax(axis, plan, *primals)
+    out, total = _softmax(axis, plan, *primals)
     (queries, keys, constants), (d_queries, d_keys, d_constants) = primals, _tiled.moving(tangents)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def round_sums(piece: Keys, d_piece: Keys) -> Array:
         block = queries, _gather(axis, piece), constants
         d_block = d_queries, _gather(axis, d_piece), d_constants
-        return _tiled.tangent_sums(plan, block, d_block, log_total)
+        return _tiled.tangent_sums(plan, block, d_block, total)
 
     size = _share(len(keys.vectors), lax.axis_size(axis))
     pieces = _tiles.cut_keys(keys, size), _tiles.cut(d_keys, size, 0)
-    zero = jnp.zeros((*log_total.shape, out.shape[-1] + 1), out.dtype)
+    zero = jnp.zeros((*out.shape[:-1], out.shape[-1] + 1), out.dtype)
     sums, _ = lax.scan(lambda sums, piece: (sums + round_sums(*piece), None), zero, pieces)
-    return (out, log_total), _tiled.output_tangents(out, sums)
+    return (out, total), _tiled.output_tangents(out, total, sums)
 
 
 _softmax = jax.custom_jvp(_forward, nondiff_argnums=(0, 1))

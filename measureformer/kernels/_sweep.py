@@ -6,6 +6,7 @@ axis of independent heads; a matrix is [heads, tokens, width] and a vector [head
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -13,9 +14,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from measureformer.kernels._problem import Mask
+from measureformer.kernels._scores import Score, Total, add_up, higher, highest
 from measureformer.kernels._tiles import span
 
 Named = dict[str, Any]
+
+# The three vectors that hold each query's `Total`.
+TOTAL = "top", "top_low", "log_rest"
 
 
 class Unit(Protocol):
@@ -54,7 +59,7 @@ class Sweep:
 
     def start(self, name: str) -> float:
         """The value of a sum before the first tile."""
-        return float(jnp.finfo(jnp.float32).min) if name == "top" else 0.0
+        return -jnp.inf if name == "top" else 0.0
 
     def spans(self, rows: Named, columns: Named, height: int, width: int) -> tuple[Array, Array]:
         """For each tile of rows, the first tile of columns to visit, and the last plus one."""
@@ -69,30 +74,34 @@ class Sweep:
         return span(seen)
 
 
-def _scores(sweep: Sweep, unit: Unit, rows: Named, columns: Named) -> Array:
+def _scores(sweep: Sweep, unit: Unit, rows: Named, columns: Named) -> Score:
     queries, keys = (rows, columns) if sweep.query_axis == 0 else (columns, rows)
-    scores = unit.pairs(rows["vector"], columns["vector"])
-    scores += unit.spread(keys["log_weight"], scores, 1 - sweep.query_axis)
+    products = unit.pairs(rows["vector"], columns["vector"])
+    scores = add_up(products, unit.spread(keys["log_weight"], products, 1 - sweep.query_axis))
     if not sweep.mask:
         return scores
-    q = unit.spread(queries["position"], scores, sweep.query_axis)
-    k = unit.spread(keys["position"], scores, 1 - sweep.query_axis)
-    return jnp.where(sweep.mask.sees(q, k), scores, jnp.float32(-jnp.inf))
+    q = unit.spread(queries["position"], products, sweep.query_axis)
+    k = unit.spread(keys["position"], products, 1 - sweep.query_axis)
+    return scores.where(sweep.mask.sees(q, k))
 
 
 def _shares(sweep: Sweep, unit: Unit, rows: Named, columns: Named) -> Array:
     scores = _scores(sweep, unit, rows, columns)
-    log_total = (rows if sweep.query_axis == 0 else columns)["log_total"]
-    return jnp.exp(scores - unit.spread(log_total, scores, sweep.query_axis))
+    queries = rows if sweep.query_axis == 0 else columns
+    high, low, log_rest = (unit.spread(queries[x], scores.high, sweep.query_axis) for x in TOTAL)
+    return Total(Score(high, low), log_rest).shares(scores)
 
 
 def forward(sweep: Sweep, unit: Unit, sums: Named, queries: Named, keys: Named) -> Named:
     """The online softmax."""
     scores = _scores(sweep, unit, queries, keys)
-    top = jnp.maximum(sums["top"], unit.reduce(jnp.max, scores))
-    p, decay = jnp.exp(scores - unit.spread(top, scores, 0)), jnp.exp(sums["top"] - top)
+    spread = functools.partial(unit.spread, like=scores.high, axis=0)
+    before = Score(sums["top"], sums["top_low"])
+    top = higher(before, highest(scores, functools.partial(unit.reduce, jnp.max), spread))
+    p, decay = jnp.exp(scores.below(Score(*map(spread, top)))), jnp.exp(before.below(top))
     return {
-        "top": top,
+        "top": top.high,
+        "top_low": top.low,
         "total": decay * sums["total"] + unit.reduce(jnp.sum, p),
         "out": unit.spread(decay, sums["out"], 0) * sums["out"] + unit.mix(p, keys["value"]),
     }

@@ -5,7 +5,7 @@ One custom JVP serves every mode of differentiation. With p = exp(s - log_total)
     d log_total = Σ p ds,        d out = Σ p (ds v + dv) - out · d log_total.
 
 They are linear in (ds, dv), so JAX can transpose them, and each tile of p is rebuilt from
-log_total rather than stored. The rule calls the function that it defines, so it nests to any order.
+the total rather than stored. The rule calls the function that it defines, so it nests to any order.
 """
 
 import dataclasses
@@ -25,15 +25,15 @@ from measureformer.kernels._problem import (
     ScoreBias,
     bias_keys,
     centred_keys,
-    divisor,
-    finite_shift,
     prepare,
-    relative_log_weights,
+    rescaling_values,
 )
+from measureformer.kernels._scores import Score, Total, divisor, finite_shift, higher, highest
 from measureformer.kernels._tiles import Keys, Plan, Queries
 
-# Unshifted sums are kept if the total mass is at least e^-16: underflow then loses nothing visible.
-_MILD = 16.0
+# Unshifted sums are kept if the log of the total mass is in this range. Below it, terms that matter
+# may underflow. Above it, the reciprocal of the total may, and a division is a product with that.
+_LOWEST, _HIGHEST = -16.0, 64.0
 
 
 def tiled(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
@@ -43,17 +43,17 @@ def tiled(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 
 
 @jax.jit
+@rescaling_values
 def _tiled(problem: Problem, plan: Plan, constants: Any) -> Array:
     queries, keys = sides(problem, biased=plan.bias is not None)
     return over_heads(_softmax, plan, queries, keys, constants).astype(problem.dtype)
 
 
 def sides(problem: Problem, *, biased: bool) -> tuple[Queries, Keys]:
-    """The queries and the keys, with a key head for each query head and log-weights up to 0."""
+    """The queries and the keys, with a key head for each query head."""
     p = prepare(problem)
-    log_weights = relative_log_weights(p).T
     repeats = p.q.shape[1] // p.k.shape[1]
-    k, log_weights, v = (jnp.repeat(x, repeats, 1) for x in (centred_keys(p), log_weights, p.v))
+    k, log_weights, v = (jnp.repeat(x, repeats, 1) for x in (centred_keys(p), p.log_weights.T, p.v))
     given_q, given_k = (p.q, bias_keys(p)) if biased else (None, None)
     queries = Queries(p.scale * p.q, p.q_positions, given_q)
     return queries, Keys(k, p.k_positions, given_k, log_weights, v)
@@ -75,8 +75,8 @@ def over_heads(
     return lax.map(head, [x.swapaxes(0, 1) for x in arrays]).swapaxes(0, 1)
 
 
-def forward(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> tuple[Array, Array]:
-    """The output [m, ..., e] and the log of each query's total mass [m, ...].
+def forward(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> tuple[Array, Total]:
+    """The output [m, ..., e] and each query's total mass [m, ...].
 
     Tracking the largest score costs a third of the time and is seldom needed. So a row of tiles is
     first summed with no shift, and again below its exact maxima if that left the floats' range.
@@ -91,10 +91,10 @@ def forward(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> tuple[A
     zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, plan.rows))
     no = jnp.zeros_like(like, bool)
 
-    def fold(queries: Queries, combine: Callable, state: Array, wanted: Array) -> Array:
-        def visit(plan: Plan, index: Array, state: Array) -> Array:
+    def fold(queries: Queries, score: Callable, combine: Callable, state: Any, wanted: Array) -> Any:
+        def visit(plan: Plan, index: Array, state: Any) -> Any:
             keys = jax.tree.map(lambda x: x[index], tiles)
-            return combine(state, _tiles.scores(plan, queries, keys, constants), keys.values)
+            return combine(state, score(plan, queries, keys, constants), keys.values)
 
         step: Callable = functools.partial(visit, dataclasses.replace(plan, mask=Mask()))
         if plan.mask:
@@ -103,25 +103,36 @@ def forward(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> tuple[A
         first, stop = _tiles.span(_tiles.visible(plan, queries, tiles))
         return lax.fori_loop(first, jnp.where(wanted, stop, 0), step, state)
 
-    def highest(top: Array, scores: Array, _: Array) -> Array:
-        return jnp.maximum(top, scores.max(axis=-2, keepdims=True))
+    def add_plain(sums: Array, scores: Array, values: Array) -> Array:
+        return sums + values @ jnp.exp(scores)
 
-    def row(sharp: Array, queries: Queries) -> tuple[Array, tuple[Array, Array]]:
+    def raise_top(top: Score, scores: Score, _: Array) -> Score:
+        return higher(top, highest(scores, functools.partial(jnp.max, axis=-2, keepdims=True)))
+
+    def row(sharp: Array, queries: Queries) -> tuple[Array, tuple[Array, Total]]:
         # Loops of no turns stand for branches, because vmap would run both sides of a cond.
-        plain = fold(queries, lambda sums, s, v: sums + v @ jnp.exp(s), zero_sums, ~sharp)
-        in_range = jnp.isfinite(plain).all() & (plain[..., -1, :] >= jnp.exp(-_MILD)).all()
-        shift = finite_shift(fold(queries, highest, zero_shift - jnp.inf, ~in_range))
-        start = jnp.where(in_range, plain, 0)
-        sums = fold(queries, lambda sums, s, v: sums + v @ jnp.exp(s - shift), start, ~in_range)
-        total = sums[..., -1:, :]
-        out, log_total = sums[..., :-1, :] / divisor(total), shift + jnp.log(total)
-        return (jnp.abs(shift) > _MILD).any(), (out, log_total[..., 0, :])
+        plain = fold(queries, _tiles.rounded_scores, add_plain, zero_sums, ~sharp)
+        in_range = jnp.isfinite(plain).all() & _is_mild(jnp.log(plain[..., -1, :]))
+        top = Score(jnp.where(in_range, zero_shift, -jnp.inf), zero_shift)
+        top = fold(queries, _tiles.scores, raise_top, top, ~in_range)
+
+        def add_shifted(sums: Array, scores: Score, values: Array) -> Array:
+            return sums + values @ jnp.exp(scores.below(top))
+
+        sums = fold(queries, _tiles.scores, add_shifted, jnp.where(in_range, plain, 0), ~in_range)
+        mass = divisor(sums[..., -1:, :], top)
+        total = jax.tree.map(lambda x: x[..., 0, :], Total(top, jnp.log(mass)))
+        return ~_is_mild(finite_shift(top.high)), (sums[..., :-1, :] / mass, total)
 
     _, results = lax.scan(row, no, _tiles.cut(queries, plan.rows))
     return jax.tree.map(lambda x: _join(x, len(queries.vectors)), results)
 
 
-def _either(flags: Array, if_set: Callable, if_not: Callable, index: Array, state: Array) -> Array:
+def _is_mild(logs: Array) -> Array:
+    return ((logs >= _LOWEST) & (logs <= _HIGHEST)).all()
+
+
+def _either(flags: Array, if_set: Callable, if_not: Callable, index: Array, state: Any) -> Any:
     return lax.cond(flags[index], if_set, if_not, index, state)
 
 
@@ -130,7 +141,7 @@ def _join(tiles: Array, m: int) -> Array:
     return jnp.moveaxis(tiles, -1, 1).reshape(-1, *tiles.shape[1:-1])[:m]
 
 
-def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, log_total: Array) -> Array:
+def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, total: Total) -> Array:
     """Σ p (ds [v, 1] + [dv, 0]) for each query, [m, ..., e + 1]. Linear in `tangents`."""
     (queries, keys, constants), (d_queries, d_keys, d_constants) = primals, tangents
     *heads, e = keys.values.shape[1:]
@@ -139,11 +150,11 @@ def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, log_total: Array) 
     # With dq and k stored tokens last, reverse mode never transposes a tile, which is slow on CPU.
     d_rows = d_rows._replace(vectors=jax.tree.map(_tokens_last, d_rows.vectors))
     columns = tiles, _tiles.cut(d_keys, plan.columns, 0), _tokens_last(tiles.vectors)
-    rows = _tiles.cut(queries, plan.rows), d_rows, _tiles.cut(finite_shift(log_total), plan.rows)
+    rows = _tiles.cut(queries, plan.rows), d_rows, _tiles.cut(total, plan.rows)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def visit(sums: Array, row: tuple, column: tuple) -> Array:
-        (queries, d_queries, log_total), (seen, keys, d_keys, k_last) = row, column
+        (queries, d_queries, total), (seen, keys, d_keys, k_last) = row, column
 
         def d_scores() -> Iterator[Array]:
             if d_queries.vectors is not None:
@@ -158,7 +169,7 @@ def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, log_total: Array) 
 
         def step(sums: Array) -> Array:
             scores = _tiles.scores(plan, queries, keys, constants)
-            p = jnp.exp(scores - _tiles.per_query(log_total))
+            p = jax.tree.map(_tiles.per_query, total).shares(scores)
             if terms := list(d_scores()):
                 ds = functools.reduce(jnp.add, terms)
                 sums += jnp.einsum("n...e,...nm->...em", keys.values, p * ds)
@@ -171,7 +182,7 @@ def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, log_total: Array) 
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def row_sums(row: tuple) -> Array:
-        zero = jnp.zeros_like(log_total, shape=(*heads, e + 1, plan.rows))
+        zero = jnp.zeros_like(total.log_rest, shape=(*heads, e + 1, plan.rows))
         marked = _tiles.visible(plan, row[0], tiles), *columns
         return lax.scan(lambda sums, column: (visit(sums, row, column), None), zero, marked)[0]
 
@@ -206,15 +217,15 @@ def moving(tangents: Any) -> Any:
     return jax.tree.map(lambda x: None if still(x) else x, tangents)
 
 
-def output_tangents(out: Array, sums: Array) -> tuple[Array, Array]:
-    """The tangents of the output and of log_total, from `tangent_sums`."""
-    return sums[..., :-1] - out * sums[..., -1:], sums[..., -1]
+def output_tangents(out: Array, total: Total, sums: Array) -> tuple[Array, Total]:
+    """The tangents of the output and of the total, from `tangent_sums`."""
+    return sums[..., :-1] - out * sums[..., -1:], total.moved(sums[..., -1])
 
 
 def _softmax_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple:
-    out, log_total = _softmax(plan, *primals)
-    sums = tangent_sums(plan, primals, moving(tangents), log_total)
-    return (out, log_total), output_tangents(out, sums)
+    out, total = _softmax(plan, *primals)
+    sums = tangent_sums(plan, primals, moving(tangents), total)
+    return (out, total), output_tangents(out, total, sums)
 
 
 _softmax = jax.custom_jvp(forward, nondiff_argnums=(0,))

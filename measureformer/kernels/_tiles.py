@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from measureformer.kernels._problem import Mask, Problem, ScoreBias, broadcast_bias, order, prepare
+from measureformer.kernels._scores import Score, differentiable_sum
 
 
 class Queries(NamedTuple):
@@ -96,16 +97,30 @@ def cut_keys(keys: Keys, size: int) -> Keys:
     return cut(keys, size)._replace(log_weights=cut(keys.log_weights, size, -jnp.inf))
 
 
-def scores(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> Array:
+def scores(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> Score:
     """One tile's scores, with log-weights, bias and mask."""
-    tile = jnp.einsum("n...d,m...d->...nm", keys.vectors, queries.vectors)
-    tile += per_key(keys.log_weights)
+    products = _products(queries, keys)
+    log_weights = jnp.broadcast_to(per_key(keys.log_weights), products.shape)
+    added = None if plan.bias is None else bias(plan, queries, keys, constants)
+    tile = differentiable_sum(products, log_weights, added)
+    return tile.where(_seen(plan, queries, keys, products)) if plan.mask else tile
+
+
+def rounded_scores(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> Array:
+    """One tile's scores as single floats, which is quicker, and enough where they are small."""
     if plan.bias is not None:
-        tile += bias(plan, queries, keys, constants)
-    if not plan.mask:
-        return tile
+        return scores(plan, queries, keys, constants).high
+    tile = _products(queries, keys) + per_key(keys.log_weights)
+    return jnp.where(_seen(plan, queries, keys, tile), tile, -jnp.inf) if plan.mask else tile
+
+
+def _products(queries: Queries, keys: Keys) -> Array:
+    return jnp.einsum("n...d,m...d->...nm", keys.vectors, queries.vectors)
+
+
+def _seen(plan: Plan, queries: Queries, keys: Keys, like: Array) -> Array:
     seen = plan.mask.sees(order(queries.positions)[None, :], order(keys.positions)[:, None])
-    return jnp.where(jnp.broadcast_to(seen, tile.shape), tile, -jnp.inf)
+    return jnp.broadcast_to(seen, like.shape)
 
 
 def per_key(x: Array) -> Array:
@@ -130,14 +145,14 @@ def visible(plan: Plan, queries: Queries, tiles: Keys) -> Array:
     if not plan.mask:
         return jnp.ones(len(tiles.positions), bool)
     q, k = order(queries.positions), jax.vmap(order)(tiles.positions)
-    return _in_any_of_batch(plan.mask.sees_any(q.min(), q.max(), k.min(axis=1), k.max(axis=1)))
+    return in_any_of_batch(plan.mask.sees_any(q.min(), q.max(), k.min(axis=1), k.max(axis=1)))
 
 
 def partly_hidden(plan: Plan, queries: Queries, tiles: Keys) -> Array:
     """For each tile of keys, whether the mask may hide some of it from some of these queries."""
     q, k = order(queries.positions), jax.vmap(order)(tiles.positions)
     corners = plan.mask.sees(q.min(), k.max(axis=1)) & plan.mask.sees(q.max(), k.min(axis=1))
-    return _in_any_of_batch(~corners)
+    return in_any_of_batch(~corners)
 
 
 def span(seen: Array) -> tuple[Array, Array]:
@@ -150,11 +165,12 @@ def span(seen: Array) -> tuple[Array, Array]:
 # A cond whose predicate is batched runs both branches, and cannot be transposed. Visiting or
 # masking a tile needlessly is harmless, so a whole batch does what any of its members needs.
 @jax.custom_batching.custom_vmap
-def _in_any_of_batch(flags: Array) -> Array:
+def in_any_of_batch(flags: Array) -> Array:
+    """The flags; under `vmap`, whether each is set for any member of the batch."""
     return flags
 
 
-_in_any_of_batch.def_vmap(lambda _size, _axes, flags: (_in_any_of_batch(flags.any(axis=0)), False))
+in_any_of_batch.def_vmap(lambda _size, _axes, flags: (in_any_of_batch(flags.any(axis=0)), False))
 
 
 def with_ones(x: Array) -> Array:

@@ -52,7 +52,7 @@ def test_the_gpu_kernels_in_their_interpreter(monkeypatch, dtype, mask, toleranc
     interpreted = functools.partial(_pallas_gpu.run, interpret=InterpretGPUParams())
     monkeypatch.setattr(_pallas, "_launch", interpreted)
     # The interpreter runs copies and barriers, but its wgmma takes no registers or transposes.
-    monkeypatch.setattr(_pallas_gpu.plgpu, "transpose_ref", lambda ref, _: ref[...].T)
+    monkeypatch.setattr(_pallas_gpu, "_transposed", lambda ref: ref[...].T)
     product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
     monkeypatch.setattr(
         _pallas_gpu, "_accumulate", lambda factors: sum(product(a[...], b[...]) for a, b in factors)
@@ -68,8 +68,8 @@ def test_the_gpu_kernels_in_their_interpreter(monkeypatch, dtype, mask, toleranc
     @jax.jit
     def kernels():
         fixed = mask, dtype, *by_head(*primals), *(x[None] for x in positions)
-        out, log_total = _pallas._forward(*fixed)
-        fixed = *fixed, jnp.where(jnp.isneginf(log_total), 0, log_total)
+        out, *saved = _pallas._forward(*fixed)
+        fixed = *fixed, *saved
         moved, total = _pallas._tangent(*fixed, *by_head(*tangents))
         pulled = cotangent.swapaxes(0, 1)
         gradients = _pallas._gradients(*fixed, pulled, -(pulled * out).sum(axis=2))
