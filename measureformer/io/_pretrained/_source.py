@@ -11,6 +11,7 @@ from measureformer.results._files import read_within
 
 _MAX_JSON_BYTES = 64 * 2**20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})$")
 
 
 class Source:
@@ -36,35 +37,75 @@ class Source:
                 "'distilbert/distilgpt2'."
             )
 
-    def find(self, file: str) -> Path | None:
-        """Return the local path of `file`, or None if the model has no such file."""
-        if self.folder is not None:
-            return self.folder / file if (self.folder / file).is_file() else None
-        hub = import_extra("huggingface_hub", f"Downloading {self.name} (it is not a folder)")
-        errors = importlib.import_module("huggingface_hub.errors")
-        try:
-            return Path(hub.hf_hub_download(self.name, file))
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # The client's errors share no base across its versions.
-            reason = str(error).strip().partition("\n")[0]
-            raise OSError(
-                f"{self.name} is not a folder, and its {file} could not be downloaded: {reason} "
-                "Check the name and the network; a gated model needs `hf auth login`."
-            ) from error
+    def find(self, *files: str) -> Path | None:
+        """Return the local path of the first of `files` that the model has, or None.
+
+        Raises:
+            OSError: None was found, and the hub did not say that they are absent.
+        """
+        failure = None
+        for file in files:
+            try:
+                if not self._is_known_absent(file) and (path := self._fetch(file)):
+                    return path
+            except OSError as error:
+                failure = failure or error
+        if failure:
+            raise failure
+        return None
 
     def require(self, file: str) -> Path:
         """Return the local path of `file`, which must exist."""
-        path = self.find(file)
+        path = self._fetch(file)
         if path is None:
             raise self.missing(file, "Give a model as transformers saves it, with save_pretrained.")
         return path
 
     def missing(self, file: str, remedy: str) -> FileNotFoundError:
         """Return the error for a file that was not found."""
-        where = "in the folder" if self.folder else "on the hub or in its local cache, for"
-        check = "" if self.folder else " Check the name and the network too."
+        where = "in the folder" if self.folder else "on the hub for"
+        check = "" if self.folder else " Check the name too."
         return FileNotFoundError(f"Found no {file} {where} {self.name}. {remedy}{check}")
+
+    def _is_known_absent(self, file: str) -> bool:
+        """Ask the hub's local cache, which remembers absent files and answers offline too."""
+        if self.folder is not None:
+            return False
+        return not isinstance(self._hub().try_to_load_from_cache(self.name, file), str | None)
+
+    def _fetch(self, file: str) -> Path | None:
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
+        hub = self._hub()
+        try:
+            return Path(hub.hf_hub_download(self.name, file))
+        except Exception as error:  # The client's errors share no base across its versions.
+            if _says_absent(error):
+                return None
+            causes = filter(None, (error.__cause__, error))
+            reason = " ".join(" ".join(map(str, causes)).split())
+            raise OSError(
+                f"{self.name} is not a folder, and its {file} could not be downloaded: {reason} "
+                "Check the name and the network; a gated model needs `hf auth login`."
+            ) from error
+
+    def _hub(self) -> Any:
+        return import_extra("huggingface_hub", f"Downloading {self.name} (it is not a folder)")
+
+
+def revision(name_or_folder: str | os.PathLike[str]) -> str | None:
+    """Return the hub commit that a model's files come from, or None for a folder of one's own."""
+    folder = Source(name_or_folder).require("config.json").parent
+    snapshot = _SNAPSHOT.search(folder.resolve().as_posix())
+    return snapshot[1] if snapshot else None
+
+
+def _says_absent(error: Exception) -> bool:
+    errors = importlib.import_module("huggingface_hub.errors")
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        # This wraps any failure, from a lost connection to a mirror's plain 404.
+        return getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+    return isinstance(error, errors.EntryNotFoundError)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -111,9 +111,9 @@ def _canonical(key: str) -> str:
 
 
 def _weight_files(source: Source) -> list[Path]:
-    if single := source.find("model.safetensors"):
-        return [single]
-    index = source.find("model.safetensors.index.json")
+    index = source.find("model.safetensors", "model.safetensors.index.json")
+    if index is not None and index.suffix == ".safetensors":
+        return [index]
     if index is None:
         raise source.missing(
             "model.safetensors",

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from measureformer.core import Layer, Measure, PatchEmbedding, Transformer
-from measureformer.io._pretrained import from_pretrained
+from measureformer.io._pretrained import from_pretrained, revision
 from measureformer.results import Report
 from measureformer.results._progress import stage
 from measureformer.studies._probe_model._blocks import chosen_blocks, measure_blocks
@@ -59,7 +59,8 @@ def probe_model(
         raise ValueError(f"{model} reads text, not pictures: give it a text.")
     else:
         given = from_text(model, loaded, text, max_tokens)
-    return _report(loaded.body, given, layers, seed, {"model": os.fspath(model)})
+    config = {"model": os.fspath(model), "revision": revision(model)}
+    return _report(loaded.body, given, layers, seed, config)
 
 
 def probe_layers(

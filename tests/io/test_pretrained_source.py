@@ -1,0 +1,111 @@
+"""The real hub client, against a hub of our own on this machine."""
+
+import functools
+import hashlib
+import http.server
+import threading
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import measureformer as mf
+from measureformer import studies
+from measureformer.io._pretrained import prepare_image, revision
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+TINY = Path(__file__).parents[1] / "data" / "pretrained"
+RECORDED = dict(np.load(TINY / "recorded.npz"))
+COMMIT = "0123456789" * 4
+REASON = "The owner has not yet granted access"
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        _, _, name, _, _, file = self.path.split("/")
+        path = TINY / name / file
+        content = path.read_bytes() if path.exists() else b""
+        status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}
+        if file in self.server.statuses:
+            status, headers = self.server.statuses[file], {"X-Error-Message": REASON}
+        elif not path.exists():
+            status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
+        self.send_response(status)
+        for header, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(header, value)
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def statuses(monkeypatch, tmp_path):
+    """The status with which the hub answers for a file, in place of the truth."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.statuses = {}
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = functools.partial(
+            huggingface_hub.hf_hub_download, endpoint=endpoint, token=False
+        )
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        yield server.statuses
+        server.shutdown()
+
+
+@pytest.fixture
+def go_offline(monkeypatch, statuses):
+    return lambda: monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors", "preprocessor_config.json"])
+def test_a_refusal_is_no_missing_file(statuses, file):
+    statuses[file] = 403
+    with pytest.raises(OSError, match=f"{file} could not be downloaded: .*403.*{REASON}"):
+        mf.from_pretrained("tiny/vit")
+        prepare_image("tiny/vit", RECORDED["picture"])
+
+
+def test_being_offline_is_no_missing_file(go_offline):
+    mf.from_pretrained("tiny/vit")
+    go_offline()
+    with pytest.raises(OSError, match=r"preprocessor_config\.json could not .* offline mode"):
+        prepare_image("tiny/vit", RECORDED["picture"])
+
+
+def test_what_was_used_once_works_offline(go_offline):
+    def use():
+        ids = mf.tokenize("tiny/llama", "she was").ids
+        model, pixels = mf.from_pretrained("tiny/llama"), prepare_image("tiny/vit", picture)
+        return ids, np.asarray(model.embed.tokens), pixels, revision("tiny/llama")
+
+    picture = RECORDED["picture"]
+    online = use()
+    go_offline()
+    np.testing.assert_equal(use(), online)
+
+
+def test_a_mirrors_plain_404_is_a_missing_file(statuses):
+    statuses["model.safetensors"] = 404
+    assert len(mf.from_pretrained("tiny/llama").body) == 3
+    with pytest.raises(FileNotFoundError, match=r"no model\.safetensors on the hub"):
+        mf.from_pretrained("tiny/bert")
+
+
+def test_the_revision_is_the_commit_that_the_files_came_from(statuses):
+    snapshot = Path(huggingface_hub.hf_hub_download("tiny/bert", "config.json")).parent
+    assert revision("tiny/bert") == revision(snapshot) == COMMIT
+    assert revision(TINY / "bert") is None
+
+
+def test_a_report_records_the_revision(statuses):
+    assert studies.probe_model("tiny/bert", text="she", layers=[0]).config["revision"] == COMMIT
