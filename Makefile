@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: probe test test-hub lint docs bench
 
-probe: .venv/.has-hub
+probe: .venv/.has-hub .venv/.has-files
 	$(BIN)/measureformer probe $(ARGS)
 
 test: .venv/.has-dev
