@@ -73,6 +73,7 @@ def choose_grid(q: Array, k: Array, v: Array, log_weights: Array) -> list[Array]
     """The index in `grid_sizes` of the first grid that is fine enough, or their number."""
     choice, sizes = jnp.int32(0), grid_sizes(q, v)
     if sizes:
+        choice += len(sizes) * _grid.too_faint(q, k)
         _, _, k, log_weights = _to_unit_box(q, k, log_weights)
     for index, size in enumerate(sizes):
         resolves = functools.partial(_grid.resolves, size, k, v, log_weights)

@@ -83,27 +83,39 @@ def typical_value(v: Array, log_weights: Array) -> Array:
     return heaviest + _matmul(jax.nn.softmax(log_weights)[None], v - heaviest)
 
 
+def tolerance(dtype: np.dtype) -> float:
+    """The error that a grid may make in the output, as a share of its size."""
+    return 2e-5 if jnp.finfo(dtype).bits == 32 else 1e-9
+
+
+def too_faint(q: Array, k: Array) -> Array:
+    """Whether the scores vary so little that a grid's rounding would swamp their derivatives."""
+    variation = (jnp.abs(q).max(axis=0) * jnp.ptp(k, axis=0)).max()
+    rounding = 4 * jnp.finfo(k.dtype).eps
+    return (variation > 0) & (variation * _SLACK * tolerance(k.dtype) < rounding)
+
+
 def resolves(size: int, k: Array, v: Array, log_weights: Array) -> Array:
-    """Whether this grid is estimated to give the output to 2e-5 of its size (1e-9 in float64)."""
+    """Whether this grid is estimated to give the output to within `tolerance`."""
     typical = typical_value(v, log_weights)
     out, log_total, mass = evaluate(size, k, v - typical, log_weights)
     number = jnp.finfo(k.dtype)
-    tolerance, rounding = (2e-5 if number.bits == 32 else 1e-9), 4 * number.eps
+    share, rounding = tolerance(k.dtype), 4 * number.eps
     axes = tuple(range(1, out.ndim))
     out_size = jnp.abs(out + jnp.expand_dims(typical[0], axes)).mean(axes)
-    allowed = tolerance * out_size + rounding * _matmul(jax.nn.softmax(log_weights), jnp.abs(v))
+    allowed = share * out_size + rounding * _matmul(jax.nn.softmax(log_weights), jnp.abs(v))
     log_noise = rounding * jnp.abs(log_total).max()
     # Along an axis where the keys agree, the slope is zero and only its rounding is left.
     is_flat = jnp.ptp(k, axis=0) == 0
-    slopes = jnp.stack([_resolves_slope(out, axis, _SLACK * tolerance) for axis in axes])
+    slopes = jnp.stack([_resolves_slope(out, axis, _SLACK * share) for axis in axes])
     return (
         (mass.min() >= number.tiny ** (2 / 3))
-        & (log_noise <= _SLACK * tolerance)
+        & (log_noise <= _SLACK * share)
         & (_tail(out) <= allowed).all()
         & (slopes | is_flat).all()
         # Derivatives need the weights themselves resolved, even where the values hide them.
-        & (_tail(log_total[None])[0] <= tolerance + log_noise)
-        & (_bend(log_total) <= math.pi**2 / (4 * math.log(1 / tolerance)))
+        & (_tail(log_total[None])[0] <= share + log_noise)
+        & (_bend(log_total) <= math.pi**2 / (4 * math.log(1 / share)))
     )
 
 
@@ -120,7 +132,7 @@ def _tail(grid: Array) -> Array:
     return jnp.max(sum(jnp.abs(_along(top, centred, axis)) for axis in axes), axes)
 
 
-def _resolves_slope(grid: Array, axis: int, tolerance: float) -> Array:
+def _resolves_slope(grid: Array, axis: int, share: float) -> Array:
     """Whether the top degrees, which also show the rounding, add little to the mean slope."""
     size, axes = grid.shape[1], tuple(range(1, grid.ndim))
     to_coefficients, to_values = _transforms(size)
@@ -129,7 +141,7 @@ def _resolves_slope(grid: Array, axis: int, tolerance: float) -> Array:
         jnp.abs(_along(matrix, grid, axis)).mean(axes)
         for matrix in (derivative, derivative @ _top_degrees(size))
     )
-    return (error <= tolerance * slope).all()
+    return (error <= share * slope).all()
 
 
 def _bend(log_total: Array) -> Array:
