@@ -1,6 +1,8 @@
 """Measures, and the layers that map one measure to another."""
 
+from measureformer.core import walk as walk
 from measureformer.core._attention import Attention
+from measureformer.core._cloud import Cloud as Cloud
 from measureformer.core._compose import Cross, Residual, Sum, Transformer
 from measureformer.core._encodings import RelativeBias, Rotary
 from measureformer.core._layer import Layer
