@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ class Checkpoints:
             enable_async_checkpointing=False,
             cleanup_tmp_directories=True,
         )
-        self._manager = ocp.CheckpointManager(self.folder, options=options)
+        self._manager = ocp.CheckpointManager(_literal(self.folder), options=options)
 
     def save(self, done: int, state: Any, losses: np.ndarray) -> None:
         """Replace the checkpoint with the state after `done` steps."""
@@ -113,6 +113,21 @@ class Checkpoints:
                 f"The checkpoint in {self._directory} cannot be read. Choose another directory, "
                 "or delete this one to start again."
             ) from error
+
+
+def _literal(folder: Path) -> Any:
+    """Return `folder` as a path of Orbax's kind, whose own name is never read as a pattern.
+
+    Orbax globs for the parts of a checkpoint, and its paths do not escape themselves: in `run[1]`
+    it would find no parts, or those of `run1`.
+    """
+    from etils import epath
+
+    class LiteralPath(type(epath.Path(folder))):  # type: ignore[misc]
+        def glob(self, pattern: str) -> Iterator[Any]:
+            return map(LiteralPath, Path(self).glob(pattern))
+
+    return LiteralPath(folder)
 
 
 def _arrays(state: Any, losses: np.ndarray) -> dict[str, Any]:

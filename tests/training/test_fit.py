@@ -156,6 +156,15 @@ def test_an_optimizer_with_a_key_in_its_state_resumes(tmp_path):
     assert_same(run(optimizer=noisy, directory=tmp_path), run(optimizer=noisy))
 
 
+@pytest.mark.parametrize("name", ["run[1]", "run*", "run?", "a**b", "[!x] 100% #1 {é}"])
+def test_a_folders_name_is_no_pattern(tmp_path, name):
+    run(seed=1, directory=tmp_path / "run1")  # A neighbour that the patterns match.
+    with pytest.raises(KeyboardInterrupt):
+        run(batches=interrupted_at(3), directory=tmp_path / name, save_every=0)
+    assert_same(run(batches=interrupted_at(1), directory=tmp_path / name), run())
+    assert_same(run(batches=interrupted_at(5), directory=tmp_path / name), run())
+
+
 def test_a_damaged_checkpoint_names_the_remedy(tmp_path):
     run(directory=tmp_path)
     for path in tmp_path.rglob("run/*"):
