@@ -35,6 +35,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
 
     Raises:
         TypeError: Names a part that cannot be stored, such as a function or an untagged layer.
+        ValueError: Names an array that could not be loaded again, such as one of 8-bit floats.
 
     Examples:
         >>> import tempfile
@@ -170,7 +171,7 @@ def _to_jax(array: np.ndarray, dtype: Any) -> jax.Array:
     if dtype is not None and jnp.issubdtype(array.dtype, jnp.floating):
         with np.errstate(over="ignore"):
             stored, array = array, array.astype(dtype, copy=False)
-        if (np.isinf(array) & np.isfinite(stored)).any():
+        if (~np.isfinite(array) & np.isfinite(stored)).any():
             raise ValueError(f"a weight is too large for {dtype}. Ask for a wider dtype.")
     native = jax.dtypes.canonicalize_dtype(array.dtype)
     if native != array.dtype and (is_float or not np.array_equal(array.astype(native), array)):

@@ -7,6 +7,7 @@ A node is a JSON scalar, `{"array": name, "crc32": sum}`, `{"tuple": [...]}`, `{
 import dataclasses
 import functools
 import importlib
+import re
 import types
 import typing
 import zlib
@@ -22,6 +23,9 @@ from measureformer.core._pytree import TAGS, Frozen
 
 MAX_DEPTH = 200
 
+# safetensors writes 8-bit floats too, but cannot read them back into NumPy.
+_READABLE = re.compile(r"bool|u?int(8|16|32|64)|b?float16|float(32|64)|complex64")
+
 
 def describe(value: Any, arrays: dict[str, np.ndarray], path: tuple[str, ...] = ()) -> Any:
     """Return the node for `value`, and add its arrays to `arrays`."""
@@ -34,6 +38,11 @@ def describe(value: Any, arrays: dict[str, np.ndarray], path: tuple[str, ...] = 
         name = ".".join(path)
         if name in arrays:
             raise ValueError(f"Two arrays would be saved as {name}; use dict keys without dots.")
+        if not _READABLE.fullmatch(value.dtype.name):
+            raise ValueError(
+                f"{_where(path)} is of type {value.dtype}, which a checkpoint cannot hold. "
+                "Convert it to a type such as bfloat16 or float32."
+            )
         # safetensors writes the buffer as it lies, so a transposed view must be copied.
         array = np.asarray(value)
         arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")

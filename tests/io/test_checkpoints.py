@@ -170,6 +170,21 @@ def test_what_cannot_be_saved_is_named_and_the_old_file_stays(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("kind", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4"])
+def test_a_type_that_would_not_load_is_refused_and_the_old_file_stays(path, kind):
+    layer = mf.Linear(jnp.ones((2, 3)))
+    mf.save(path, layer)
+    with pytest.raises(ValueError, match=f"'model.weight' is of type {kind}"):
+        mf.save(path, jax.tree.map(lambda leaf: np.asarray(leaf).astype(kind), layer))
+    np.testing.assert_array_equal(mf.load(path).weight, layer.weight)
+
+
+def test_a_type_without_infinities_does_not_overflow_to_nan(path):
+    mf.save(path, mf.Linear([[1e4]]))
+    with pytest.raises(ValueError, match="too large for float8_e4m3fn"):
+        mf.load(path, dtype="float8_e4m3fn")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX file size limits")
 def test_a_kill_while_saving_leaves_the_old_file_whole(path):
     old = mf.Linear([[1.0]])
