@@ -16,6 +16,9 @@ def from_flax(module: Any, params: Any = None) -> Layer:
     made by `to_flax` gives its layer back, with its present weights. Dropout is left out, as at
     inference. Flax takes masks at each call, so for a causal one use `.replace(causal=True)`.
 
+    A warning names whatever else differs: a `dtype` that rounds, dropout that is switched on, or
+    shared weights, which become separate copies.
+
     Args:
         module: The module.
         params: For Linen, what `module.init` returned, or its "params". A bound module needs none.
@@ -39,9 +42,9 @@ def to_flax(layer: Layer) -> "nnx.Module":
 
     Call it as `module(x, *, context=None, weights=None, positions=None, context_positions=None)`.
     `x` is `[..., n, d]` with any batch axes, and attends to `context`, or else to itself.
-    `weights` are the context's masses, `[..., n]`, and may be a boolean padding mask. Positions
-    are `[..., n]` or `[..., n, k]`, and row numbers by default. A `Measure` as `x` gives a
-    `Measure`.
+    `weights` are the context's masses, `[..., n]`, and may be a boolean padding mask. Over a row of
+    padding alone, attention averages to zero. Positions are `[..., n]` or `[..., n, k]`, and row
+    numbers by default. A `Measure` as `x` gives a `Measure`.
 
     Examples:
         >>> import jax.numpy as jnp

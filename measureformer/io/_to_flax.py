@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from measureformer.core import Layer, Measure
+from measureformer.core._pytree import is_concrete
 
 
 class LayerModule(nnx.Module):
@@ -69,14 +71,33 @@ def _measures(batch: tuple[int, ...], points: Any, weights: Any, positions: Any)
     points = _broadcast(points, (*batch, *points.shape[-2:]), "context")
     positions = _broadcast(positions, (*batch, n, *columns), "positions")
     if weights is not None:
-        weights = _broadcast(jnp.asarray(weights), (*batch, n), "weights")
-
-    def build(points: jax.Array, weights: Any, positions: jax.Array) -> Measure:
-        return Measure(points, weights, positions=positions)
-
+        weights = _broadcast(_masses(weights), (*batch, n), "weights")
+    build = _measure
     for _ in batch:
         build = jax.vmap(build)
     return build(points, weights, positions)
+
+
+def _measure(points: jax.Array, weights: Any, positions: jax.Array) -> Measure:
+    if weights is None:
+        return Measure(points, positions=positions)
+    # Padding alone cannot be normalised, and its NaN would reach every weight's gradient.
+    empty = (weights == 0).all()
+    points = jnp.where(empty & ~jnp.isfinite(points), 0, points)
+    mu = Measure(points, jnp.where(empty, jnp.ones_like(weights), weights), positions=positions)
+    return mu.replace(log_weights=jnp.where(empty, -jnp.inf, mu.log_weights))
+
+
+def _masses(weights: Any) -> jax.Array:
+    """Check weights while they can be read, since `Measure` sees a batch only under `vmap`."""
+    if not is_concrete(weights) or np.asarray(weights).dtype == bool:
+        return jnp.asarray(weights)
+    masses = np.atleast_1d(np.asarray(weights, np.float64))
+    if not (np.isfinite(masses) & (masses >= 0)).all():
+        raise ValueError("weights must be finite and not negative. Use 0 or False for padding.")
+    # Without this, a row of tiny masses would round to a row of padding.
+    largest = masses.max(axis=-1, keepdims=True, initial=0)
+    return jnp.asarray(masses / np.where(largest > 0, largest, 1))
 
 
 def _broadcast(array: jax.Array, shape: tuple[int, ...], name: str) -> jax.Array:
