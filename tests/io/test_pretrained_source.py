@@ -82,6 +82,16 @@ def test_being_offline_is_no_missing_file(go_offline):
         prepare_image("tiny/vit", RECORDED["picture"])
 
 
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "added_tokens.json"])
+def test_tokenizer_settings_that_cannot_be_fetched_are_announced(statuses, file):
+    statuses[file] = 403
+    with pytest.warns(
+        UserWarning, match=f"without any settings in {file}.*403.*{REASON}"
+    ) as caught:
+        assert mf.tokenize("tiny/bert", "Alice").ids.tolist() == [1, 11, 2]
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_what_was_used_once_works_offline(go_offline):
     def use():
         ids = mf.tokenize("tiny/llama", "she was").ids

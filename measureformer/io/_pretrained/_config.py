@@ -11,6 +11,8 @@ _ACTIVATIONS = {
     "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
     "silu": "silu",
@@ -21,8 +23,9 @@ _ACTIVATIONS = {
 # Configurations carry free-form notes, so an unknown option alone is no reason to refuse one.
 # Options that alter the computation have one of these words in their name.
 _CHANGES_THE_MATHS = re.compile(
-    "alibi|auto_map|causal|clip|cross_attention|expert|multiplier|norm|parallel_(attn|residual)"
-    "|position_embedding|pruned|quantiz|rope|rotary|scal(e|ing)|softcap|window"
+    "alibi|auto_map|causal|clip|(cross|full)_attention|expert|multiplier|norm|per_layer_config"
+    "|parallel_(attn|residual)|position_embedding|pruned|quantiz|rope|rotary|scal(e|ing)|softcap"
+    "|window"
 )
 
 
@@ -37,6 +40,9 @@ class Config:
         self._label = label
         self._read: set[str] = set()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
     def get(self, name: str, default: Any = None) -> Any:
         """Return an option unchecked."""
         self._read.add(name)
@@ -50,7 +56,7 @@ class Config:
             raise self.refusal(name, "it must be a positive integer below 2^31")
         return value
 
-    def pair(self, name: str, default: int) -> tuple[int, int]:
+    def pair(self, name: str, default: int | list[int]) -> tuple[int, int]:
         """Return a height and a width, given as one integer, a list or an object."""
         value = self.get(name, default)
         if isinstance(value, dict):
@@ -92,12 +98,18 @@ class Config:
             raise self.refusal(name, "it must be an object")
         return Config(values, f"{name} in {self._label}")
 
-    def heads(self, dim: str, heads: str) -> tuple[int, int]:
+    def heads(self, name: str, default: int, dim: int) -> tuple[int, int]:
         """Return the number of heads, and the share of the dimension that each takes."""
-        quotient, rest = divmod(self.size(dim), self.size(heads))
-        if rest:
-            raise self.refusal(heads, f"it must divide {dim}, {self.size(dim)}")
-        return self.size(heads), quotient
+        count = self.size(name, default)
+        if dim % count:
+            raise self.refusal(name, f"it must divide the hidden size, {dim}")
+        return count, dim // count
+
+    def architecture(self) -> str:
+        """Return the transformers class that saved the model, or "" if none is stated."""
+        names = self.get("architectures")
+        first = names[0] if names and isinstance(names, list) else None
+        return first if isinstance(first, str) else ""
 
     def require(self, name: str, supported: Any) -> None:
         """Refuse any value but one."""

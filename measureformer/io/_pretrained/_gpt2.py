@@ -6,13 +6,16 @@ from measureformer.io._pretrained._weights import Weights
 
 # attn.bias is the causal mask, not a weight.
 SKIPPED = r"h\.\d+\.attn\.(masked_)?bias|(score|classifier|qa_outputs|multiple_choice_head)\..*"
+ARCHITECTURES = {"GPT2LMHeadModel": "lm_head", "GPT2Model": None}
 
 
 def build(config: Config, weights: Weights) -> TokenModel:
     """Build the language model. Its weights are stored inputs first, like ours."""
     config.require("is_causal", True)
-    dim, eps = config.size("n_embd"), config.number("layer_norm_epsilon", 1e-5)
-    heads = config.heads("n_embd", "n_head")
+    dim = config.size(_name(config, "n_embd", "hidden_size"), 768)
+    heads = config.heads(_name(config, "n_head", "num_attention_heads"), 12, dim)
+    depth = config.size(_name(config, "n_layer", "num_hidden_layers"), 12)
+    eps = config.number("layer_norm_epsilon", 1e-5)
     hidden = config.size("n_inner", 4 * dim)
     activation = config.activation("activation_function", "gelu_new")
     scale = heads[1] ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
@@ -48,11 +51,23 @@ def build(config: Config, weights: Weights) -> TokenModel:
             Residual(weights.norm(f"h.{i}.ln_2", dim, eps), mlp),
         )
 
+    if tied := config.flag("tie_word_embeddings", True):
+        weights.tie("wte.weight", "lm_head.weight")
     tokens = weights.take("wte.weight", config.size("vocab_size", 50257), dim)
-    absolute = weights.take("wpe.weight", config.size("n_positions", 1024), dim)
-    blocks = [block(i) for i in range(config.size("n_layer"))]
+    absolute = weights.take("wpe.weight", length(config), dim)
+    blocks = [block(i) for i in range(depth)]
     return TokenModel(
         Embedding(tokens, absolute),
         Transformer(*blocks, weights.norm("ln_f", dim, eps)),
-        weights.language_head(tokens, tied=config.flag("tie_word_embeddings", True)),
+        weights.language_head(tokens, tied=tied),
     )
+
+
+def length(config: Config) -> int:
+    """Return the number of positions."""
+    return config.size(_name(config, "n_positions", "max_position_embeddings"), 1024)
+
+
+def _name(config: Config, own: str, alias: str) -> str:
+    """Choose between an option's two names. In transformers the alias wins."""
+    return own if config.get(alias) is None else alias

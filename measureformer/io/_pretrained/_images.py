@@ -9,48 +9,109 @@ from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._source import Source, import_extra, read_json
 
 _MODES = {1: "L", 3: "RGB"}
+_MAX_PIXELS = 100_000_000
+# Each image processor's defaults, where they are not ViT's. Pillow's filter 3 is bicubic.
+_DEIT = {"resample": 3, "size": 256, "do_center_crop": True, "crop_size": 224}
+_PROCESSORS = {
+    family + kind: defaults
+    for family, defaults in {"ViT": {}, "DeiT": _DEIT}.items()
+    for kind in ("ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor")
+}
 
 
 def prepare_image(name_or_folder: str | os.PathLike[str], image: Any) -> np.ndarray:
-    """Resize and normalise a picture as the model's `preprocessor_config.json` says.
+    """Resize, crop and normalise a picture as the model's image processor does.
 
     Args:
-        name_or_folder: As in `from_pretrained`. Without that file, ViT's defaults apply.
+        name_or_folder: As in `from_pretrained`. If it has no image processor, ViT's defaults apply.
         image: A file's path, a Pillow image, or a uint8 array `[height, width, 3]`.
 
     Returns:
-        float32 pixels, `[height, width, channels]`.
+        float32 pixels, `[height, width, channels]`, without any edge that no patch covers.
     """
     source = Source(name_or_folder)
     model = Config(read_json(source.require("config.json")))
-    path = source.find("preprocessor_config.json")
-    config = Config({} if path is None else read_json(path), "preprocessor_config.json")
-    config.require("do_center_crop", False)
+    config = _processor(source, model)
     channels = model.size("num_channels", 3)
     if channels not in _MODES:
         raise model.refusal("num_channels", "a picture has 1 or 3")
-    resample = config.get("resample", 2)  # Pillow's number for bilinear.
-    if type(resample) is not int or not 0 <= resample <= 5:
-        raise config.refusal("resample", "it must be one of Pillow's filters, 0 to 5")
-
-    height, width = model.pair("image_size", 224)
-    picture = _open(image, _MODES[channels]).resize((width, height), resample)
-    pixels = np.asarray(picture, np.float64).reshape(height, width, channels)
+    size, patch = model.pair("image_size", 224), model.pair("patch_size", 16)
+    picture = _open(image, _MODES[channels], on_white=config.flag("do_convert_rgb", False))
+    pixels = np.asarray(_fitted(picture, config, size), np.float64).reshape(*size, channels)
     with np.errstate(all="ignore"):
-        if config.flag("do_rescale", True):
+        if _switch(config, "do_rescale"):
             pixels *= config.number("rescale_factor", 1 / 255)
-        if config.flag("do_normalize", True):
+        if _switch(config, "do_normalize"):
             pixels -= _per_channel(config, "image_mean", channels)
             pixels /= _per_channel(config, "image_std", channels)
         pixels = pixels.astype(np.float32)
     if not np.isfinite(pixels).all():
         raise ValueError(
-            f"{path} makes the pixels infinite. Check its rescale_factor, image_mean and image_std."
+            f"The image processor of {source.name} makes the pixels infinite. "
+            "Check its rescale_factor, image_mean and image_std."
         )
-    return pixels
+    return pixels[: size[0] - size[0] % patch[0], : size[1] - size[1] % patch[1]]
 
 
-def _open(image: Any, mode: str) -> Any:
+def _processor(source: Source, model: Config) -> Config:
+    """Return the image processor's options, over the defaults of its class."""
+    label = "processor_config.json"
+    values = (source.overrides(label) or {}).get("image_processor")
+    if not isinstance(values, dict):
+        label = "preprocessor_config.json"
+        values = read_json(path) if (path := source.find(label)) else {}
+    config = Config(values, label)
+    config.require("auto_map", None)
+    config.require("pad_size", None)
+    for name in ("image_processor_type", "feature_extractor_type"):
+        if config.get(name):
+            return Config(config.choice(name, _PROCESSORS) | values, label)
+    defaults = model.choice("image_processor_type", _PROCESSORS, "ViTImageProcessor")
+    return Config(defaults | values, label)
+
+
+def _fitted(picture: Any, config: Config, size: tuple[int, int]) -> Any:
+    """Resize and crop a picture, which must then have the model's height and width."""
+    step = "do_resize"
+    if _switch(config, step):
+        step = "size"
+        resample = config.get("resample", 2)  # Pillow's number for bilinear.
+        if type(resample) is not int or not 0 <= resample <= 5:
+            raise config.refusal("resample", "it must be one of Pillow's filters, 0 to 5")
+        picture = picture.resize(_resized(picture, config, size)[::-1], resample)
+    if config.flag("do_center_crop", False):
+        step = "crop_size"
+        if config.pair(step, list(size)) == size:
+            top, left = (picture.height - size[0]) // 2, (picture.width - size[1]) // 2
+            return picture.crop((left, top, left + size[1], top + size[0]))
+    elif (picture.height, picture.width) == size:
+        return picture
+    raise config.refusal(
+        step,
+        f"the model takes a height of {size[0]} and a width of {size[1]}, and would not get them",
+    )
+
+
+def _resized(picture: Any, config: Config, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the height and width that the option `size` gives to this picture."""
+    stated = config.get("size")
+    if isinstance(stated, dict) and list(stated) == ["shortest_edge"]:
+        edge, sides = config.section("size").size("shortest_edge"), picture.size[::-1]
+        height, width = (edge * side // min(sides) for side in sides)
+    else:
+        config.require("default_to_square", True)
+        height, width = config.pair("size", list(size))
+    if height * width > _MAX_PIXELS:
+        raise config.refusal("size", f"a picture may have at most {_MAX_PIXELS:,} pixels")
+    return height, width
+
+
+def _switch(config: Config, name: str) -> bool:
+    """Return a switch that is on by default, and that transformers takes as off if it is null."""
+    return config.flag(name, name not in config)
+
+
+def _open(image: Any, mode: str, *, on_white: bool) -> Any:
     pillow = import_extra("PIL.Image", "Reading a picture")
     operations = import_extra("PIL.ImageOps", "Reading a picture")
     if isinstance(image, str | os.PathLike):
@@ -73,6 +134,9 @@ def _open(image: Any, mode: str) -> Any:
         image = pillow.fromarray(array)
     if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white.
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if on_white and ("A" in image.getbands() or "transparency" in image.info):
+        white = pillow.new("RGBA", image.size, "white")
+        image = pillow.alpha_composite(white, image.convert("RGBA"))
     return image.convert(mode)
 
 

@@ -5,12 +5,13 @@ from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._weights import Weights
 
 SKIPPED = r".*rotary_emb\.inv_freq|(score|qa_outputs)\..*"
+ARCHITECTURES = {"LlamaForCausalLM": "lm_head", "LLaMAForCausalLM": "lm_head", "LlamaModel": None}
 
 
 def build(config: Config, weights: Weights) -> TokenModel:
     """Build the language model."""
-    dim, eps = config.size("hidden_size"), config.number("rms_norm_eps", 1e-6)
-    count, hidden = config.size("num_attention_heads"), config.size("intermediate_size")
+    dim, eps = config.size("hidden_size", 4096), config.number("rms_norm_eps", 1e-6)
+    count, hidden = config.size("num_attention_heads", 32), config.size("intermediate_size", 11008)
     heads = count, config.size("head_dim", dim // count)
     groups = config.size("num_key_value_heads", count), heads[1]
     if count % groups[0]:
@@ -41,24 +42,27 @@ def build(config: Config, weights: Weights) -> TokenModel:
             Residual(weights.norm(f"{name}.post_attention_layernorm", dim, eps, rms=True), mlp),
         )
 
+    if tied := config.flag("tie_word_embeddings", False):
+        weights.tie("embed_tokens.weight", "lm_head.weight")
     tokens = weights.take("embed_tokens.weight", config.size("vocab_size", 32000), dim)
-    blocks = [block(f"layers.{i}") for i in range(config.size("num_hidden_layers"))]
+    blocks = [block(f"layers.{i}") for i in range(config.size("num_hidden_layers", 32))]
     return TokenModel(
         Embedding(tokens),
         Transformer(*blocks, weights.norm("norm", dim, eps, rms=True)),
-        weights.language_head(tokens, tied=config.flag("tie_word_embeddings", False)),
+        weights.language_head(tokens, tied=tied),
     )
 
 
 def _rotary(config: Config) -> Rotary:
     config.require("partial_rotary_factor", 1)
     theta = config.number("rope_theta", 10_000.0)
-    # transformers 5 moved these options from the first section to the second.
-    for rope in map(config.section, ("rope_scaling", "rope_parameters")):
-        rope.require("rope_type", "default")
-        rope.require("type", "default")
-        rope.require("factor", 1)
-        rope.require("partial_rotary_factor", 1)
-        theta = rope.number("rope_theta", theta)
-        rope.refuse_unread()
+    # transformers 5 moved these options to the second section, but reads only the first if set.
+    config.get("rope_parameters")
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope.require("rope_type", "default")
+    rope.require("type", "default")
+    rope.require("factor", 1)
+    rope.require("partial_rotary_factor", 1)
+    theta = rope.number("rope_theta", theta)
+    rope.refuse_unread()
     return Rotary(theta)

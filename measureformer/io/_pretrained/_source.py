@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,18 @@ class Source:
         if path is None:
             raise self.missing(file, "Give a model as transformers saves it, with save_pretrained.")
         return path
+
+    def overrides(self, file: str) -> dict[str, Any] | None:
+        """Read a JSON file that most models can do without. It is empty if it is absent.
+
+        If the hub cannot say, warn and return None, so that a model's main files work offline.
+        """
+        try:
+            path = self.find(file)
+        except OSError as error:
+            warnings.warn(f"Going on without any settings in {file}. {error}", stacklevel=4)
+            return None
+        return {} if path is None else read_json(path)
 
     def missing(self, file: str, remedy: str) -> FileNotFoundError:
         """Return the error for a file that was not found."""

@@ -1,13 +1,14 @@
 """Text to token ids, by a model's own tokenizer."""
 
 import dataclasses
-import json
 import os
+import warnings
 from typing import Any
 
 import numpy as np
 
 from measureformer.io._pretrained._source import Source, import_extra, read_json
+from measureformer.io._pretrained._tokenizer import Recipe
 
 _MAX_CHARACTERS = 4_000_000
 
@@ -60,6 +61,9 @@ class Tokens:
 def tokenize(name_or_folder: str | os.PathLike[str], text: str) -> Tokens:
     """Tokenize all of `text`, with neither the padding nor the truncation that a file may set.
 
+    As in transformers, `tokenizer_config.json` overrides `tokenizer.json`. A warning names any
+    setting that is not followed.
+
     Args:
         name_or_folder: As in `from_pretrained`. Its `tokenizer.json` is read by the `hub` extra.
         text: The text itself, of at most 4 million characters.
@@ -76,21 +80,21 @@ def tokenize(name_or_folder: str | os.PathLike[str], text: str) -> Tokens:
             "give the passage that you want probed."
         )
     tokenizers = import_extra("tokenizers", "Reading text")
-    path = Source(name_or_folder).require("tokenizer.json")
-    description = read_json(path) | {"padding": None, "truncation": None}
+    source = Source(name_or_folder)
+    path = source.require("tokenizer.json")
+    recipe = Recipe(source, read_json(path))
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-        if hasattr(tokenizer, "compile"):  # tokenizers 1.0 encodes only once compiled.
-            tokenizer = tokenizer.compile()
-        ids = tokenizer.encode(text).ids
-        bare = tokenizer.encode(text, add_special_tokens=False).ids
+        tokenizer, encode = recipe.build(tokenizers)
+        ids, bare = encode(text).ids, encode(text, add_special_tokens=False).ids
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # tokenizers raises a bare Exception, or panics.
         raise ValueError(
-            f"The tokenizer in {path} is damaged, or cannot read this text ({error!s:.200}). "
-            "Fetch it again, or upgrade tokenizers."
+            f"The tokenizer in {path} or its tokenizer_config.json is damaged, or cannot read "
+            f"this text ({error!s:.200}). Fetch them again, or upgrade tokenizers."
         ) from error
+    for difference in recipe.differences:
+        warnings.warn(difference, stacklevel=2)
     if not bare or text.isspace():
         raise ValueError("The text is empty, to the model's tokenizer; give at least one word.")
     start = next((i for i in range(len(ids)) if ids[i : i + len(bare)] == bare), None)

@@ -14,13 +14,28 @@ from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._weights import Weights
 
 SKIPPED = r"embeddings\.mask_token|(pooler|decoder)\..*"
+ARCHITECTURES = {"ViTModel": None, "ViTForImageClassification": "classifier"}
+
+# The names that transformers 5 gives a block's tensors, and those in older files.
+_OLDER_NAMES = {
+    r"^layers\.": "encoder.layer.",
+    r"\.q_proj\.": ".attention.query.",
+    r"\.k_proj\.": ".attention.key.",
+    r"\.v_proj\.": ".attention.value.",
+    r"\.o_proj\.": ".output.dense.",
+    r"\.mlp\.fc1\.": ".intermediate.dense.",
+    r"\.mlp\.fc2\.": ".output.dense.",
+}
 
 
 def build(config: Config, weights: Weights) -> TokenModel:
     """Build the encoder, with its classifier if it has one. Row 0 then scores the classes."""
-    dim, eps = config.size("hidden_size"), config.number("layer_norm_eps", 1e-12)
-    heads = config.heads("hidden_size", "num_attention_heads")
-    hidden = config.size("intermediate_size")
+    for pattern, replacement in _OLDER_NAMES.items():
+        weights.rename(pattern, replacement)
+    dim, eps = config.size("hidden_size", 768), config.number("layer_norm_eps", 1e-12)
+    count = config.size("num_attention_heads", 12)
+    heads = count, config.size("head_dim", dim // count)
+    hidden = config.size("intermediate_size", 3072)
     activation = config.activation("hidden_act", "gelu")
     bias = config.flag("qkv_bias", True)
 
@@ -42,7 +57,7 @@ def build(config: Config, weights: Weights) -> TokenModel:
         )
 
     embed = _patches(config, weights, dim)
-    blocks = [block(f"encoder.layer.{i}") for i in range(config.size("num_hidden_layers"))]
+    blocks = [block(f"encoder.layer.{i}") for i in range(config.size("num_hidden_layers", 12))]
     head = None
     if "classifier.weight" in weights:
         weight = weights.take("classifier.weight", None, dim)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from measureformer.core import Linear, Norm, TiedHead
+from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._source import Source, read_json
 
 Shape = tuple[int, ...]
@@ -20,9 +21,9 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 class Weights(contextlib.ExitStack):
     """Open weight files. Each tensor is taken once, so that those left over can be refused."""
 
-    def __init__(self, source: Source, dtype: np.dtype) -> None:
+    def __init__(self, source: Source, config: Config, dtype: np.dtype) -> None:
         super().__init__()
-        self._paths = _weight_files(source)
+        self._paths = _weight_files(source, config)
         self._dtype = dtype
         self._unread: dict[str, tuple[Any, str]] = {}
 
@@ -47,6 +48,16 @@ class Weights(contextlib.ExitStack):
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
+
+    def rename(self, pattern: str, replacement: str) -> None:
+        """Give tensors another name. One whose new name is taken is left over, to be refused."""
+        for name in list(self._unread):
+            if (new := re.sub(pattern, replacement, name)) not in self:
+                self._unread[new] = self._unread.pop(name)
+
+    def tie(self, name: str, twin: str) -> None:
+        """Let `twin` stand in for `name`, since a file may hold tied weights under either."""
+        self.rename(f"^{re.escape(twin)}$", name)
 
     def take(self, name: str, *shape: int | None) -> Any:
         """Return a NumPy array of the given shape, in which None stands for any size."""
@@ -110,20 +121,30 @@ def _canonical(key: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _weight_files(source: Source) -> list[Path]:
-    index = source.find("model.safetensors", "model.safetensors.index.json")
-    if index is not None and index.suffix == ".safetensors":
-        return [index]
-    if index is None:
+def _weight_files(source: Source, config: Config) -> list[Path]:
+    named = config.get("transformers_weights")
+    if named is None:
+        found = source.find("model.safetensors", "model.safetensors.index.json")
+    elif _is_inside(named) and named.endswith((".safetensors", ".safetensors.index.json")):
+        found = source.require(named)
+    else:
+        reason = "it must name a safetensors file, or its index, in the model's folder"
+        raise config.refusal("transformers_weights", reason)
+    if found is None:
         raise source.missing(
             "model.safetensors",
             "Pickled weights (.bin) are never read; save the model again with save_pretrained.",
         )
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict) or not all(map(_is_file_name, files.values())):
-        raise ValueError(f"weight_map in {index} must map each tensor to a file in that folder.")
+    if found.suffix == ".safetensors":
+        return [found]
+    files = read_json(found).get("weight_map")
+    if not isinstance(files, dict) or not all(map(_is_inside, files.values())):
+        raise ValueError(f"weight_map in {found} must map each tensor to a file in that folder.")
     return [source.require(file) for file in sorted(set(files.values()))]
 
 
-def _is_file_name(value: Any) -> bool:
-    return isinstance(value, str) and len(value) < 256 and Path(value).name == value
+def _is_inside(file: Any) -> bool:
+    """Whether `file` is a path that stays within the model's folder."""
+    if not isinstance(file, str) or len(file) > 255:
+        return False
+    return not Path(file).anchor and ".." not in Path(file).parts
