@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Annotated
@@ -11,10 +11,8 @@ from tyro.conf import arg
 
 import measureformer as mf
 from measureformer.cli._flags import given, refuse, require_seed
-from measureformer.cli._output import deliver
-from measureformer.cli._tables import Tables
-
-_MAX_TEXT_BYTES = 16 * 2**20
+from measureformer.cli._output import deliver, tell
+from measureformer.cli._tables import Tables, standardized
 
 
 def probe(
@@ -38,7 +36,7 @@ def probe(
     """Report how far a transformer's output can move when its tokens do.
 
     Args:
-        points: A point file: .npy, .npz, or a text table. By default, a normal sample.
+        points: A point file: a table, an array, a mesh or a scan. By default, a normal sample.
         queries: A second point file. It makes POINTS the context of cross-attention.
         model: A checkpoint, a Hugging Face name or a model folder. By default, a random model.
         text: A text file, for a pretrained model. By default, the opening of Alice in Wonderland.
@@ -62,8 +60,10 @@ def probe(
         refuse(reading, "needs a point file")
 
     def on_tokens(model: str) -> mf.Report:
+        from measureformer.io import read_text
+
         refuse(given(queries=queries), "needs POINTS as its context")
-        words = None if text is None else _read_text(text)
+        words = None if text is None else read_text(text)
         return mf.studies.probe_model(
             model, text=words, image=image, max_tokens=max_tokens, layers=layers, seed=seed
         )
@@ -73,11 +73,8 @@ def probe(
             given(text=text, image=image, max_tokens=max_tokens, layers=layers),
             "needs --model with a Hugging Face name or folder, and no point file",
         )
-        mu, eta = (
-            None if path is None else tables.read(path, standardize=standardize)
-            for path in (points, queries)
-        )
         layer = None if model is None else _read_layer(model)
+        mu, eta = _read_points([points, queries], tables, standardize)
         return mf.studies.probe(mu, queries=eta, model=layer, seed=seed, **shape)
 
     def run() -> mf.Report:
@@ -108,12 +105,15 @@ def _read_layer(name: str) -> mf.Layer:
     return layer
 
 
-def _read_text(path: Path) -> str:
-    from measureformer.results._files import read_within
+def _read_points(
+    paths: list[Path | None], tables: Tables, standardize: bool
+) -> list[mf.Measure | None]:
+    import jax
 
-    content = read_within(path, _MAX_TEXT_BYTES, "Pass an excerpt.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8.") from error
+    # Centring in float64 keeps the digits of coordinates that share a large offset.
+    with jax.enable_x64(True) if standardize else contextlib.nullcontext():
+        files = tables.read(*filter(None, paths)) if any(paths) else []
+    for file in files:
+        tell(str(file))
+    measures = (standardized(file.measure) if standardize else file.measure for file in files)
+    return [None if path is None else next(measures) for path in paths]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import measureformer as mf
+
+if TYPE_CHECKING:
+    from measureformer.io import PointFile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +30,12 @@ class Tables:
     decimal: Literal[".", ","] | None = None
     header: Literal["yes", "no"] | None = None
 
-    def read(self, path: Path, *, standardize: bool = False) -> mf.Measure:
-        """Read one point file, and on request give each column mean 0 and variance 1."""
-        import jax
+    def read(self, *paths: Path) -> list[PointFile]:
+        """Read point files, with their columns matched by name."""
+        from measureformer.io import read_matched
 
-        if standardize:
-            # Centring in float64 keeps the digits of coordinates that share a large offset.
-            with jax.enable_x64(True):
-                mu = self.read(path)
-            return _standardized(mu)
-        return mf.read(
-            path,
+        return read_matched(
+            paths,
             columns=None if self.columns is None else [c.strip() for c in self.columns.split(",")],
             weights=False if self.weights == "none" else self.weights,
             delimiter=self.delimiter,
@@ -46,7 +44,8 @@ class Tables:
         )
 
 
-def _standardized(mu: mf.Measure) -> mf.Measure:
+def standardized(mu: mf.Measure) -> mf.Measure:
+    """Give each column mean 0 and variance 1."""
     import numpy as np
 
     points, weights = np.asarray(mu.points), np.exp(np.asarray(mu.log_weights))

@@ -1,8 +1,18 @@
 """Point files, checkpoints, Hugging Face weights and Flax modules."""
 
+# Names outside __all__ are shared with the packages above, and are not public.
+# ruff: noqa: F401
 from measureformer.io._checkpoints import load, save
 from measureformer.io._flax import from_flax, to_flax
-from measureformer.io._points import read
-from measureformer.io._pretrained import from_pretrained, tokenize
+from measureformer.io._points import PointFile, read, read_matched
+from measureformer.io._pretrained import (
+    Tokens,
+    context_length,
+    from_pretrained,
+    prepare_image,
+    revision,
+    tokenize,
+)
+from measureformer.io._text import read_text
 
 __all__ = ["from_flax", "from_pretrained", "load", "read", "save", "to_flax", "tokenize"]

@@ -2,6 +2,8 @@
 
 import dataclasses
 import operator
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,15 +17,33 @@ MAX_VALUES = 2**26
 WEIGHT_NAMES = ("weight", "weights")
 
 _MAX_NAMED = 12
+_INDEX = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|index|(.*[ _.])?id|row[ _.]?names?")
+# These are matched against each word of a name.
+_COUNTER = re.compile(
+    r"|i|n|no|nr|num|number|idx|index|row(num|id)?|line|obs|observation|point|pt|sample|case|"
+    r"record|item|entry|serial|seq|counter|key|subject"
+)
+_CLASS = re.compile(r"labels?|class|classification|category|cluster|target|group|species|type")
+_WEIGHT = re.compile(r"w|wt|wgt|weights?|mass|prob|probability|count|freq|gewicht|poids|peso")
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The columns that the user asked for, and the notices to show once the file is read."""
+    """The options of `read`, and the notices to show once the file is read."""
 
     columns: Sequence[Column] | None
     weights: Column | bool | None
+    delimiter: str | None
+    decimal: str | None
+    header: bool | None
     notices: list[str] = dataclasses.field(default_factory=list)
+    _told: set[str] = dataclasses.field(default_factory=set)
+
+    def tell_once(self, template: str, *values: object) -> None:
+        """Add a notice, unless an earlier row gave one of this kind."""
+        if template not in self._told:
+            self._told.add(template)
+            self.notices.append(template.format(*values))
 
     @property
     def names(self) -> set[str]:
@@ -33,24 +53,24 @@ class Request:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cloud:
-    """The chosen values in float64, before they are checked.
+class Selection:
+    """The chosen columns of a file, before their values are checked.
 
     Attributes:
-        values: `[n, d]`, with the weights as one more column if `weighted`.
+        values: `[n, d]` in float64, with the weights as one more column if `weighted`.
         weighted: Whether the last column holds weights.
-        locate: Says where in the file `values[i, j]` stands.
+        columns: The name of each, or its number if it has none.
+        row: Says where in the file `values[i]` stands.
     """
 
     values: np.ndarray
     weighted: bool
-    locate: Callable[[int, int], str]
+    columns: list[Column]
+    row: Callable[[int], str]
 
 
-def choose(
-    names: Sequence[str], unfit: dict[int, str], request: Request
-) -> tuple[list[int], int | None]:
-    """Return the indices of the coordinates and of the weights.
+def choose(names: Sequence[str], unfit: dict[int, str], request: Request) -> tuple[list[int], bool]:
+    """Return the indices of the columns to read, and whether the last holds the weights.
 
     Args:
         names: One for each column; empty where the file has none.
@@ -61,38 +81,74 @@ def choose(
     asked = None if request.columns is None else [_find(names, c) for c in request.columns]
     named = [j for j, name in enumerate(names) if fold(name) in WEIGHT_NAMES]
     named = [j for j in named if j not in (asked or ())]
-    if request.weights is False:
-        weights = None
-    elif request.weights is not None:
-        weights = _find(names, request.weights)
-    elif len(named) > 1:
+    if request.weights is not None:
+        weights = [] if request.weights is False else [_find(names, request.weights)]
+    elif len(weights := named) > 1:
         raise ValueError(
             f"columns {named[0]} and {named[1]} (counting from 0) are both named as weights. "
             "Give the right one's number in the weights option."
         )
-    else:
-        weights = named[0] if named else None
     if asked is not None:
-        return asked, weights
+        return asked + weights, bool(weights)
 
     left_out = dict.fromkeys(named, "is not used as weights") | unfit
-    told = [j for j, reason in left_out.items() if reason and j != weights]
-    request.notices.extend(
-        f"left out {label(names, j)}, which {left_out[j]}." for j in told[:_MAX_NAMED]
-    )
-    if len(told) > _MAX_NAMED:
-        request.notices.append(f"left out {len(told) - _MAX_NAMED:,} more such columns.")
-    coordinates = [j for j in range(len(names)) if j not in left_out and j != weights]
-    if not coordinates:
+    rest = [j for j in range(len(names)) if j not in left_out and j not in weights]
+    if len(rest) > 1:
+        left_out |= {j: "is an index" for j in rest if _INDEX.fullmatch(fold(names[j]))}
+    told = [j for j in sorted(left_out) if left_out[j] and j not in weights]
+    notes = [f"left out {label(names[j] or j)}, which {left_out[j]}." for j in told]
+    _tell_first(notes, "left out", request)
+    if not (coordinates := [j for j in rest if j not in left_out]):
         raise ValueError(
             "no column of numbers is left to serve as coordinates. Name some in the columns option."
         )
-    return coordinates, weights
+    return coordinates + weights, bool(weights)
 
 
-def label(names: Sequence[str], j: int) -> str:
-    """Name column `j` for a message."""
-    return f"column {quote(names[j])}" if names[j] else f"column {j} (counting from 0)"
+def review(found: Selection, request: Request) -> Selection:
+    """Leave out a column that only counts the rows, and name those that may be no coordinates."""
+    n, d = len(found.values), len(found.columns) - found.weighted
+    if request.columns is not None or d == 1:
+        return found
+    points, steps = found.values[:, :d], np.arange(n)
+    whole = (points == points.round()).all(axis=0)
+    has_header = any(isinstance(column, str) for column in found.columns)
+    may_weigh = request.weights is None and not found.weighted
+    counters: list[int] = []
+    doubts = []
+    for j, column in enumerate(found.columns[:d]):
+        name, values = fold(column) if isinstance(column, str) else "", points[:, j]
+        words = re.findall(r"[^\W_]+", name) or [""]
+        counts = n > 1 and values[0] in (0, 1) and (values == values[0] + steps).all()
+        if counts and has_header and all(map(_COUNTER.fullmatch, words)) and len(counters) < d - 1:
+            request.notices.append(f"left out {label(column)}, which is an index.")
+            counters.append(j)
+        elif column in ("x", "y", "z"):
+            continue
+        elif counts and n > (2 if has_header else 4):
+            doubts.append((column, "counts the rows", "columns"))
+        elif may_weigh and any(map(_WEIGHT.fullmatch, words)) and values.min() >= 0:
+            doubts.append((column, "may hold weights", "weights"))
+        elif whole[j] and (
+            any(map(_CLASS.fullmatch, words))
+            or (n >= 20 and not whole.all() and len(np.unique(values)) <= 10)
+        ):
+            doubts.append((column, "may hold class labels", "columns"))
+    notes = [
+        f"kept {label(column)} as a coordinate, though it {why}; the {option} option decides."
+        for column, why, option in doubts
+    ]
+    _tell_first(notes, "kept", request)
+    if not counters:
+        return found
+    columns = [column for j, column in enumerate(found.columns) if j not in counters]
+    return dataclasses.replace(found, values=np.delete(found.values, counters, 1), columns=columns)
+
+
+def label(column: Column) -> str:
+    """Name a column for a message."""
+    named = isinstance(column, str)
+    return f"column {listing([column])}" if named else f"column {column} (counting from 0)"
 
 
 def quote(text: str) -> str:
@@ -100,14 +156,16 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:37] + "...")
 
 
-def listing(names: Sequence[str]) -> str:
-    """Quote the first few of `names`."""
-    return ", ".join(map(quote, names[:_MAX_NAMED])) + (", ..." if len(names) > _MAX_NAMED else "")
+def listing(columns: Sequence[Column]) -> str:
+    """List the first few names or numbers."""
+    shown = [quote(c) if isinstance(c, str) else str(c) for c in columns[:_MAX_NAMED]]
+    more = len(columns) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
 
 def fold(name: str) -> str:
     """Return the form in which names are compared."""
-    return name.strip().casefold()
+    return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 def require_size(rows: int, columns: int) -> None:
@@ -118,6 +176,12 @@ def require_size(rows: int, columns: int) -> None:
             f"{MAX_COLUMNS:,} columns and {MAX_VALUES:,} values. Save a subsample, with one row "
             "for each point, or load the array yourself and call mf.Measure."
         )
+
+
+def _tell_first(notes: list[str], verb: str, request: Request) -> None:
+    request.notices.extend(notes[:_MAX_NAMED])
+    if len(notes) > _MAX_NAMED:
+        request.notices.append(f"{verb} {len(notes) - _MAX_NAMED:,} more such columns.")
 
 
 def _find(names: Sequence[str], column: Column) -> int:

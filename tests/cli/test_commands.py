@@ -46,6 +46,36 @@ def test_w1_prints_a_bracket_and_its_notices_apart(capsys):
     assert "W1 = 3 " in capsys.readouterr().out
 
 
+def test_the_commands_say_what_they_read(calls, capsys):
+    for command in "w1 a.csv b.txt", "probe a.csv --queries b.txt":
+        assert main(command.split()) == 0
+        err = capsys.readouterr().err
+        assert "a.csv: read 2 points from columns 'x', 'y', with weights in column 'Weight'." in err
+        assert "b.txt: read 4 points from columns 0, 1, with equal weights." in err
+
+
+def test_two_files_are_matched_by_the_names_of_their_columns(calls, capsys, tmp_path):
+    (tmp_path / "c.csv").write_text("weight,y,x\n1,0,0\n3,0,1.5\n")
+    assert main(["w1", "a.csv", "c.csv", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["lower"] == 0 and "matched by name" in err
+    assert main(["probe", "a.csv", "--queries", "c.csv"]) == 0
+    assert calls[0][1]["queries"].points.tolist() == [[0, 0], [1.5, 0]]
+
+
+@pytest.mark.parametrize(("dim", "told"), [(2, True), (1, False)])
+def test_w1_tells_the_cost_of_a_long_solve_before_it_starts(dim, told, capsys, monkeypatch):
+    def interrupt(*args, **options):
+        raise KeyboardInterrupt
+
+    np.save("large.npy", np.random.default_rng(0).normal(size=(200_000, dim)))
+    monkeypatch.setattr(mf, "w1", interrupt)
+    assert main(["w1", "large.npy", "large.npy"]) == 130
+    assert (
+        "40,000,000,000 pairs of points, which may take 7 hours" in capsys.readouterr().err
+    ) == told
+
+
 def test_probe_saves_what_it_prints(calls, capsys, tmp_path):
     assert main(["probe", "a.csv", "--depth", "3", "--standardize", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)

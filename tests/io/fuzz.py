@@ -36,6 +36,7 @@ TABLES = [
     "x,y,weight\n0.5,-1.25,2\n1.5,3,1\n-2,1234.5,1\n",
     'Survey\r\nsite;x;y;Weight\r\n"a;b";0,5;1.234,5;3\r\nc;2,5;-0,75;1\r\nTotal;3;1233,75;4\r\n',
     "# x y weight\n1e-3 2 1\n3 4 0\n\n5 6 2 # last\n",
+    "2\n0.5 1.5 2.5 -90\n1 2 3 -80\n",
     '""\t"0"\t"1"\n"1"\t0.5\t1.5\n"2"\t2.5\t3.5\n',
 ]
 PIECES = [*b',;\t \n\r"#.-e09([{\0\xff', b"nan", b"1e999", b"1e-999", b"weight", b"9" * 20]

@@ -77,7 +77,24 @@ WEIGHTED = {
     "padded title": ("Run 7,,\nRows,3,\n,,\n" + TABLE, "skipped row 1"),
     "units": ("x,y,weight\nm,s,kg\n" + ROWS, "skipped row 2"),
     "comments": ("# made 1 2 3\n" + TABLE.replace(",2\n", ",2 # heavy\n# more\n"), ""),
-    "blank rows": (TABLE.replace("\n", "\n\n  \n,,\n"), ""),
+    "blank rows": (TABLE.replace("\n", "\n\n  \n") + ",,\n,,\n", ""),
+    "bare delimiters": (TABLE.replace(",2\n", ",2\n,,\n"), "skipped row 3"),
+    "bare tabs": (TABLE.replace(",2\n", ",2\n,,\n").replace(",", "\t"), "skipped row 3"),
+    "labels that start with #": (prefixed(TABLE, ["token,", "##ing,", "a,", "#,"]), "starts a"),
+    "only such labels": (prefixed(TABLE, ["colour,", "#f00,", "#001,", "#00f,"]), "starts a"),
+    "a # in a label": (prefixed(TABLE, ["Room # id,", "a,", "Room # 4,", "Lot 5 # 2,"]), "text"),
+    "a commented row": (prefixed(TABLE + "9,9,9", ["t,", "a,", "b,", "c,", "# d,"]), "row 5"),
+    "digits in labels": (prefixed(TABLE, ["t,", "1 2,", "3 4,", "5 6 7,"]), "'t'"),
+    "the same with tabs": (prefixed(TABLE, ["t,", *["1 2,"] * 3]).replace(",", "\t"), "'t'"),
+    "a long cell": (prefixed(TABLE, ["t,", f'"{"a" * 140_000}",', "b,", "c,"]), "'t'"),
+    "a cell of lines": (prefixed(TABLE, ["t,", '"a\n# 1 2\n\n3;4",', "b,", "c,"]), "rows 2 to 5"),
+    "row names": (prefixed(TABLE, ["rownames,", "1,", "2,", "3,"]), "is an index"),
+    "a counter": (prefixed(TABLE, ["Point No.,", "1,", "2,", "3,"]), "is an index"),
+    "an identifier": (prefixed(TABLE, ["site_id,", "71,", "12,", "40,"]), "is an index"),
+    "means as totals": (prefixed(TABLE + "0,9,4", ["t,", "a,", "b,", "c,", "Total,"]), "totals"),
+    "two totals": (TABLE + "Sum,9,4\nMean,3,\n", "left out row 5"),
+    "a token like a total": (prefixed(TABLE, ["t,", "a,", "b,", "total,"]), "kept row 4"),
+    "a category like one": (prefixed(TABLE, ["t,", "Total,", "b,", "Total,"]), "kept row 2"),
     "trailing commas": ("x,y,weight\n" + ROWS.replace("\n", ",\n"), ""),
     "savetxt": (savetxt(JOINED, header="x y weight"), ""),
     "savetxt commas": (savetxt(JOINED, header="x y weight\nseed was 7", delimiter=","), ""),
@@ -101,6 +118,7 @@ UNIFORM = {
     "title": ("Results of run 3\n" + BARE.replace(",", " "), "skipped row 1"),
     "pandas": (prefixed("0,1\n" + BARE, [",", "0,", "1,", "2,"]), "is an index"),
     "labels": (prefixed(BARE, ["New York,", "Rome,", "Oslo,"]), "holds text"),
+    "years": (prefixed("2019,2020\n" + BARE, ["country,", "A,", "B,", "C,"]), "column names"),
     "hidden row": (BARE + "#ff0000,1\n", "skipped row 4"),
     "unplaced weights": ("# the last column is the weight\n" + BARE, "speaks of weights"),
     "npy": (npy(POINTS), ""),
@@ -132,6 +150,8 @@ def test_every_way_to_save_a_cloud_gives_the_same_measure(read, content, notice,
         ("0,1\n0.5,0.5\n", {}, [[0, 1], [0.5, 0.5]]),
         ("0,1\n" + "0.5,2.0\n" * 6, {}, [[0.5, 2]] * 6),
         ("0,1\n" + "0.5,2.0\n" * 6, {"header": False}, [[0, 1]] + [[0.5, 2]] * 6),
+        ("a,b\n0,1\n" + "0.5,2.0\n" * 6, {}, [[0, 1]] + [[0.5, 2]] * 6),
+        ("t,a,b\np,1990,2000\nq,0.5,2\n", {}, [[1990, 2000], [0.5, 2]]),
         ("word,0,1\n" + "a,0.5,2.0\n" * 6, {}, [[0.5, 2]] * 6),
         ("0,1,label\n" + "0.5,2.0,a\n" * 6, {}, [[0.5, 2]] * 6),
         (",0,1\n7,0.5,2.0\n3,0.5,2.0\n", {}, [[0.5, 2]] * 2),
@@ -147,7 +167,7 @@ def test_every_way_to_save_a_cloud_gives_the_same_measure(read, content, notice,
         (npz(a=POINTS, b=POINTS + 1), {"columns": ["b"]}, POINTS + 1),
         (npy(np.arange(2, dtype=np.uint8)), {}, [[0], [1]]),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_small_files_and_options(read, content, options, expected):
     np.testing.assert_array_equal(read(content, **options)[0], expected)
@@ -165,6 +185,48 @@ def test_weights_can_be_ignored(read):
     points, weights, _ = read(TABLE, weights=False)
     np.testing.assert_array_equal(points, POINTS)
     np.testing.assert_allclose(weights, 1 / 3, rtol=1e-6)
+
+
+FLOATS = "".join(f"{i * i % 7}.5,{i % 3}\n" for i in range(20))
+DOUBTS = [
+    ("x,y,label\n0.5,1.5,0\n2.5,3.5,1\n", (2, 3), "'label' as a coordinate, though it may hold cl"),
+    (FLOATS, (20, 2), "column 1 (counting from 0) as a coordinate, though it may hold class"),
+    ("day,x\n1,0.5\n2,4.5\n3,0.25\n", (3, 2), "counts the rows"),
+    ("x,Weight (kg)\n0.5,2\n1.5,3\n", (2, 2), "may hold weights"),
+    ("x;y\n1.250;2.500\n980;12.000\n", (2, 2), "If that marks thousands"),
+    ("1;2\n" * 9000 + "1.250;2\n", (9001, 2), "row 9001: '1.250'"),
+    ("a,1,2\nb,0.5,0.7\n", (2, 2), "for a point"),
+    ("t,400,410,420\n" + "a,0.5,0.7,0.9\n" * 4, (4, 3), "for column names"),
+    ("1 2\n3 1\n2 2\n1 4\n7 9\n", (5, 2), "kept row 5 as a point"),
+    ('x,t\n1.5,"\n2.5,"\n3.5,a\n4.5,b\n', (3, 1), "rows 2 to 3 count as one"),
+    ("1.5,2,\n" * 300 + "1.5,2,7\n", (301, 2), "empty above row 301"),
+    ("1 2\t0.5\n3 4\t0.5\n", (2, 3), "split at spaces as at tabs"),
+]
+
+
+@pytest.mark.parametrize(("content", "shape", "notice"), DOUBTS, ids=range(len(DOUBTS)))
+def test_a_doubtful_reading_is_announced(read, content, shape, notice):
+    points, _, notices = read(content)
+    assert points.shape == shape
+    assert notice in notices
+
+
+def test_a_coordinate_may_count_the_rows(read):
+    points, _, notices = read("x,y\n1,0.5\n2,4.5\n3,0.25\n")
+    assert points.tolist() == [[1, 0.5], [2, 4.5], [3, 0.25]]
+    assert not notices
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-be"])
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_a_column_is_found_by_its_accented_name(read, encoding, rows):
+    content = ("Höhe;Länge (µm)\r\n" + "1,5;2,5\r\n" * rows).encode(encoding)
+    assert read(content, columns=["Länge (µm)", "Ho\u0308he"])[0].tolist() == [[2.5, 1.5]] * rows
+
+
+def test_a_record_array_may_have_the_width_of_an_embedding(read):
+    table = np.arange(1536).reshape(2, 768) / 2
+    np.testing.assert_array_equal(read(npy(np.rec.fromarrays(table.T)))[0], table)
 
 
 FAULTS = [
@@ -209,7 +271,11 @@ FAULTS = [
     (npy(POINTS * 1j), {}, "complex"),
     (npz(a=POINTS, b=POINTS), {}, "ambiguous which of the arrays 'a', 'b'"),
     (npz(points=POINTS, weights=[1, 2]), {}, "'weights' has 2 rows, but 'points' has 3"),
-    (npy(POINTS).replace(b"(3, 2), }" + b" " * 9, b"(3000000000, 2), }"), {}, "too short"),
+    (
+        npy(POINTS).replace(b"(3, 2), }" + b" " * 15, b"(3" + b"0" * 15 + b", 2), }"),
+        {},
+        "too short",
+    ),
     ("1\n" * 5_000_001, {}, "past the limit"),
     ("1," * 2**20, {}, "row 1 is longer than the limit"),
     ("1," * 2**16 + "1\n", {}, "past the limit"),
@@ -246,9 +312,9 @@ def test_many_columns_of_text_give_few_notices(read):
     assert "left out 88 more such columns" in read(3 * ("1.5" + ",a" * 100 + "\n"))[2]
 
 
-def test_a_spreadsheet_is_recognised(read):
+def test_another_zip_archive_is_refused(read):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("xl/workbook.xml", "")
+        archive.writestr("content.xml", "")
     with pytest.raises(ValueError, match="as CSV"):
         read(buffer.getvalue())
 
