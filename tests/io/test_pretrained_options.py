@@ -136,3 +136,10 @@ def test_a_tokenizer_that_is_not_followed_is_announced(tmp_path, message, option
 def test_a_tokenizer_option_of_the_wrong_type_is_named(tmp_path):
     with pytest.raises(ValueError, match="sets do_lower_case to 'no'"):
         mf.tokenize(write(tmp_path, **settings("bert", do_lower_case="no")), "red")
+
+
+def test_a_wild_id_is_refused_before_memory_is_asked_for(tmp_path):
+    words = variants.WORD_PIECES["model"]
+    damaged = variants.WORD_PIECES | {"model": words | {"vocab": words["vocab"] | {"x": 2**24 + 1}}}
+    with pytest.raises(ValueError, match="an id of 16777217"):
+        mf.tokenize(write(tmp_path, **settings("bert", {"tokenizer.json": damaged})), "red")

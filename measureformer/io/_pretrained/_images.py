@@ -55,11 +55,10 @@ def prepare_image(name_or_folder: str | os.PathLike[str], image: Any) -> np.ndar
 
 def _processor(source: Source, model: Config) -> Config:
     """Return the image processor's options, over the defaults of its class."""
-    label = "processor_config.json"
+    path, label = source.find("preprocessor_config.json"), "processor_config.json"
     values = (source.overrides(label) or {}).get("image_processor")
     if not isinstance(values, dict):
-        label = "preprocessor_config.json"
-        values = read_json(path) if (path := source.find(label)) else {}
+        values, label = read_json(path) if path else {}, "preprocessor_config.json"
     config = Config(values, label)
     config.require("auto_map", None)
     config.require("pad_size", None)

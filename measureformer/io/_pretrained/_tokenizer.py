@@ -14,6 +14,7 @@ from measureformer.io._pretrained._source import Source
 
 Json = dict[str, Any]
 
+_MAX_ID = 2**24
 _PLAIN = "TokenizersBackend"
 _CLASS_OF_FAMILY = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer", "llama": _PLAIN, None: _PLAIN}
 _SAME_CLASS = {
@@ -65,6 +66,7 @@ class Recipe:
         description = self._description | steps[self._class]()
         if self._class != _PLAIN:
             description["added_tokens"] = []
+        _require_small_ids(description)
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
         for token in self._added_tokens():
             fields = {name: token[name] for name in _TOKEN_FIELDS if name in token}
@@ -177,6 +179,15 @@ class Recipe:
                 yield {"content": token, "special": True}
             else:
                 yield token | {"special": True} if token["content"] in special else token
+
+
+def _require_small_ids(description: Json) -> None:
+    """Refuse a wild id: tokenizers 1.0 makes a table that long, and aborts if it cannot."""
+    words = description["model"]["vocab"]
+    ids = [token["id"] for token in description.get("added_tokens", [])]
+    largest = max([*ids, *(words.values() if isinstance(words, dict) else [])], default=0)
+    if largest > _MAX_ID:
+        raise ValueError(f"it has an id of {largest}, and the limit is {_MAX_ID:,}")
 
 
 def _content(token: Any) -> Any:
