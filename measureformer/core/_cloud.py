@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from measureformer.core._measure import Measure, require_measure
+from measureformer.core._measure import Measure, require_measure, written_weights
 from measureformer.core._pytree import is_concrete
+
+_LEAST_MASS = np.finfo(np.longdouble).tiny
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +37,14 @@ class Cloud:
                 "Call it outside jit, vmap and grad."
             )
         return cls.with_padding(mu)._support(name)
+
+    @classmethod
+    def as_written(cls, mu: Measure, name: str = "mu") -> Self | None:
+        """Return the same atoms with the weights that `mu` was given, if it still knows them."""
+        cloud, written = cls.of(mu, name), written_weights(mu)
+        if written is None:
+            return None
+        return cloud.reweighted(np.maximum(written.masses()[cloud.rows], _LEAST_MASS))
 
     @classmethod
     def weighted(cls, points: Any, weights: Any, name: str = "the cloud") -> Self:
@@ -65,6 +75,11 @@ class Cloud:
         return self.points.shape[-1]
 
     @property
+    def radius(self) -> float:
+        """The radius of the smallest ball about the origin that holds the points."""
+        return float(np.linalg.norm(self.points, axis=-1).max())
+
+    @property
     def weights(self) -> np.ndarray:
         """The weights, which sum to 1 in float64 even if their logarithms were float32."""
         weights = np.exp(self.log_weights)
@@ -76,7 +91,7 @@ class Cloud:
         masses = self.exact_weights
         if masses is None:
             masses = np.exp(self.log_weights.astype(np.longdouble))
-            masses[(masses == 0) & (self.log_weights > -np.inf)] = np.finfo(np.longdouble).tiny
+            masses[(masses == 0) & (self.log_weights > -np.inf)] = _LEAST_MASS
         return masses / np.sort(masses).sum(axis=-1, keepdims=True)  # the same in any order
 
     def at(self, points: np.ndarray) -> Self:

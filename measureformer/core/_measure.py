@@ -1,15 +1,25 @@
 """Weighted point clouds, and the ways to combine them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._atoms import as_log_weights, as_points, as_positions
+from measureformer.core._atoms import (
+    WrittenWeights,
+    as_points,
+    as_positions,
+    as_real,
+    read_weights,
+    unmasked,
+    warn_of_rounding,
+)
 from measureformer.core._printing import atom_table
 from measureformer.core._pytree import Frozen, is_concrete, keeps_float64, static
+
+_BLOCK = 256  # terms that a matrix product may add one after another
 
 
 class Measure(Frozen, tag="measure"):
@@ -18,6 +28,9 @@ class Measure(Frozen, tag="measure"):
     Weights are normalised and stored as logarithms, so masses such as e⁻¹⁰⁰ survive in float32.
     An atom of weight 0 is padding: it changes no result, and its gradient is 0. Shapes are always
     checked, and values whenever they are concrete; invalid traced weights give NaN.
+
+    An atom with a masked entry is padding. If rounding to JAX's float type would merge the points
+    or distort their distances, a warning says so.
 
     Args:
         points: The atoms, `[n, d]`. A flat `[n]` means d = 1.
@@ -43,15 +56,24 @@ class Measure(Frozen, tag="measure"):
     mesh: jax.sharding.Mesh | None = static(None)
     axis: str | None = static(None)
 
+    # The `WrittenWeights`, which `w1` bounds the distance for. They are no field, so they pass
+    # neither through JAX's transformations nor into a checkpoint.
+    _written = None
+
     def __init__(
         self, points: Any, weights: Any = None, *, log_weights: Any = None, positions: Any = None
     ) -> None:
-        points = as_points(points)
+        arrays, hidden = unmasked(points, weights, log_weights, positions)
+        given, weights, log_weights, positions = arrays
+        if isinstance(given, list | tuple):
+            given = as_real(given, "points")
+        points = as_points(given)
         n = len(points)
         dtype = jnp.promote_types(points.dtype, jnp.float32)
-        log_weights = as_log_weights(weights, log_weights, n, dtype)
+        log_weights, written = read_weights(weights, log_weights, n, dtype, hidden=hidden)
         if is_concrete(points, log_weights):
             points = _checked_points(np.asarray(points), np.asarray(log_weights))
+            warn_of_rounding(given, points, log_weights > -np.inf)
             points, log_weights = _on_device(points), _on_device(log_weights)
         else:
             points = _finite_padding(points, log_weights)
@@ -61,7 +83,15 @@ class Measure(Frozen, tag="measure"):
             positions=None if positions is None else as_positions(positions, n),
             mesh=None,
             axis=None,
+            _written=written,
         )
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. The new values are not checked."""
+        copy = super().replace(**changes)
+        if copy.log_weights is self.log_weights:
+            copy._assign(_written=self._written)
+        return copy
 
     @property
     @keeps_float64
@@ -80,9 +110,7 @@ class Measure(Frozen, tag="measure"):
         """Return ∫ f dμ, for `f` that takes one point `[d]` to an array or a pytree of them."""
         require_measure(self)
         values = self._evaluate(f)
-        return jax.tree.map(
-            lambda value: jnp.tensordot(self.weights, value, 1, precision="highest"), values
-        )
+        return jax.tree.map(lambda value: _weighted_sum(self.weights, value), values)
 
     @keeps_float64
     def pad(self, n: int) -> "Measure":
@@ -111,7 +139,9 @@ class Measure(Frozen, tag="measure"):
             mesh=None,
             axis=None,
         )
-        return jax.tree.map(_on_device, padded)
+        padded = jax.tree.map(_on_device, padded)
+        padded._assign(_written=self._written and self._written.padded(extra))
+        return padded
 
     def __str__(self) -> str:
         if _library(self) is jnp or self.points.ndim != 2:
@@ -158,13 +188,49 @@ def mix(measures: Sequence[Measure], weights: Any = None) -> Measure:
     """
     measures = _alike(measures, "mix")
     dtype = jnp.result_type(*(mu.log_weights for mu in measures))
-    shares = as_log_weights(weights, None, len(measures), dtype, item="measure")
+    shares, written = read_weights(weights, None, len(measures), dtype, item="measure")
     positions = [mu.positions for mu in measures if mu.positions is not None]
-    return Measure(
+    xp = _library(*measures) if is_concrete(shares) else jnp
+    logs = [mu.log_weights for mu in measures]
+    if xp is np:  # in extended precision, so that the new weights are rounded only once
+        shares = _precise_logs(shares, written)
+        logs = [_precise_logs(mu.log_weights, mu._written) for mu in measures]
+    mixture = Measure(
         jnp.concatenate([mu.points for mu in measures]),
-        log_weights=jnp.concatenate([mu.log_weights + shares[k] for k, mu in enumerate(measures)]),
+        log_weights=xp.concatenate([own + shares[k] for k, own in enumerate(logs)]),
         positions=jnp.concatenate(positions) if positions else None,
     )
+    if xp is np and any(written_weights(mu) is None for mu in measures):
+        mixture._assign(_written=None)
+    return mixture
+
+
+def written_weights(mu: Measure) -> WrittenWeights | None:
+    """Return the weights of a concrete measure as they were written, if that is known."""
+    if mu._written is not None:
+        return mu._written
+    logs = np.asarray(mu.log_weights)
+    real = logs > -np.inf
+    return WrittenWeights(real * 1.0, False) if (logs[real] == logs.max()).all() else None
+
+
+def have_same_weights(mu: Measure, nu: Measure) -> bool:
+    """Whether both were given the same weights, or one was given the other's `log_weights`.
+
+    Equal logarithms do not show this, since different weights can round to them.
+    """
+
+    def borrows(written: WrittenWeights | None, lender: Measure) -> bool:
+        if written is None or not written.are_logs:
+            return False
+        if _library(lender) is np and is_concrete(written.values):
+            return np.array_equal(np.sort(written.values), np.sort(np.asarray(lender.log_weights)))
+        return written.values is lender.log_weights
+
+    first, second = mu._written, nu._written
+    if first is not None and second is not None and first.equals(second):
+        return True
+    return mu.log_weights is nu.log_weights or borrows(first, nu) or borrows(second, mu)
 
 
 def moved(mu: Measure, points: jax.Array) -> Measure:
@@ -196,6 +262,30 @@ def _library(*measures: Measure) -> Any:
     arrays = all(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(measures))
     whole = all(mu.mesh is None for mu in measures)
     return np if arrays and whole and is_concrete(measures) else jnp
+
+
+def _precise_logs(stored: Any, written: WrittenWeights | None) -> np.ndarray:
+    """Return normalised log-weights in extended precision."""
+    given, are_logs = written or (stored, True)
+    with np.errstate(divide="ignore"):
+        logs = (np.positive if are_logs else np.log)(np.asarray(given, np.longdouble))
+    logs -= logs.max()
+    return logs - np.log(np.exp(logs).sum())
+
+
+def _weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """Return Σ wᵢ vᵢ. One long product would drift: by 0.7% over a million equal terms."""
+    if len(weights) <= 4 * _BLOCK:
+        return jnp.tensordot(weights, values, 1, precision="highest")
+
+    def blocks(array: jax.Array) -> jax.Array:
+        widths = [(0, -len(array) % _BLOCK)] + [(0, 0)] * (array.ndim - 1)
+        padded = jnp.pad(array, widths)
+        return padded.reshape(len(padded) // _BLOCK, _BLOCK, *array.shape[1:])
+
+    sums = jnp.einsum("bk,bk...->b...", blocks(weights), blocks(values), precision="highest")
+    # Without the barrier XLA may merge the two products.
+    return _weighted_sum(jnp.ones(len(sums), weights.dtype), jax.lax.optimization_barrier(sums))
 
 
 def _on_device(array: Any) -> jax.Array:

@@ -18,6 +18,8 @@ from measureformer.sampling._moments import mean_and_root
 
 Sampler = Callable[[jax.Array, int], Measure]
 
+_FEW_ATOMS = 2**12  # among more, one float32 draw is too coarse to choose fairly
+
 
 def gaussian(mean: Any, cov: Any) -> Sampler:
     """Return a sampler of the normal law N(mean, cov).
@@ -159,7 +161,8 @@ def _ball(key: jax.Array, shape: tuple[int, int], radius: Any) -> jax.Array:
 
 
 def _cube(key: jax.Array, shape: tuple[int, int], low: Any, high: Any) -> jax.Array:
-    return low + (high - low) * jax.random.uniform(key, shape)
+    # Halving is exact, and keeps the width from overflowing.
+    return 2 * (low / 2 + (high / 2 - low / 2) * jax.random.uniform(key, shape))
 
 
 def _student_t(key: jax.Array, shape: tuple[int, int], df: Any, scale: Any) -> jax.Array:
@@ -184,7 +187,21 @@ def _resample(key: jax.Array, n: int, mu: Measure) -> Measure:
     # Padding goes last, so that rounding in the running sum can never select it.
     real = ~jnp.isneginf(mu.log_weights)
     order = jnp.argsort(~real, stable=True)
-    totals = jnp.cumsum(mu.weights[order])
-    levels = totals[-1] * jax.random.uniform(key, (n,), totals.dtype)
-    rows = order[jnp.minimum(jnp.searchsorted(totals, levels, side="right"), real.sum() - 1)]
+    rows = order[jnp.minimum(_draw_indices(key, n, mu.weights[order]), real.sum() - 1)]
     return Measure(mu.points[rows], positions=None if mu.positions is None else mu.positions[rows])
+
+
+def _draw_indices(key: jax.Array, n: int, weights: jax.Array) -> jax.Array:
+    """Invert the running sum of the weights: over blocks of them, and then within the block."""
+    size = 1 if len(weights) <= _FEW_ATOMS else 2 ** (len(weights).bit_length() // 2)
+    within = jnp.cumsum(jnp.pad(weights, (0, -len(weights) % size)).reshape(-1, size), axis=1)
+    totals = jnp.cumsum(within[:, -1])
+    levels = totals[-1] * jax.random.uniform(key, (n,), totals.dtype)
+    blocks = jnp.searchsorted(totals, levels, side="right")
+    # A draw is a multiple of eps, which can exceed a weight. A second draw fills the gaps.
+    fine = jax.random.uniform(jax.random.fold_in(key, 1), (n,), totals.dtype)
+    rest = levels - jnp.pad(totals, (1, 0))[blocks] + jnp.finfo(totals.dtype).eps * fine
+    offsets = jnp.zeros_like(blocks)
+    for power in reversed(range(size.bit_length() - 1)):
+        offsets += 2**power * (within[blocks, offsets + 2**power - 1] <= rest)
+    return blocks * size + offsets

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._atoms import as_points
+from measureformer.core._atoms import as_points, near_origin, power_of_two
 from measureformer.core._measure import Measure, require_measure
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._pytree import is_concrete, keeps_float64
@@ -15,6 +15,8 @@ from measureformer.core._pytree import is_concrete, keeps_float64
 _MAX_STEPS = 50
 _PAIRS_AT_ONCE = 2**17
 _FEW_DIMENSIONS = 16
+_BLOCK = 256  # terms that are added one after another
+_EXTENT = 2.0**40  # of the features: squares fit float32 from here down to 2⁻¹⁰⁰ of it
 
 
 @keeps_float64
@@ -106,7 +108,12 @@ def find_cells(
 @functools.partial(jax.jit, static_argnames="capacity")
 def merge(mu: Measure, cells: jax.Array, capacity: int) -> Measure:
     """Replace each cell by one atom at its mean. An empty cell becomes padding at a real atom."""
-    centres, log_masses = _centroids(mu.points, mu.log_weights, cells, capacity)
+    x = jnp.where(jnp.isneginf(mu.log_weights)[:, None], 0, mu.points)
+    x = x.astype(jnp.result_type(x, mu.log_weights))
+    # In a unit of its own, no cell's sums overflow, and none of their terms is flushed to 0.
+    units = power_of_two(jax.ops.segment_max(jnp.abs(jax.lax.stop_gradient(x)), cells, capacity))
+    centres, log_masses = _centroids(x / units[cells], mu.log_weights, cells, capacity)
+    centres *= units
     filler = centres[jnp.argmax(log_masses)][None]
     centres = jnp.where(jnp.isneginf(log_masses)[:, None], filler, centres)
     return mu.replace(
@@ -120,9 +127,9 @@ def merge(mu: Measure, cells: jax.Array, capacity: int) -> Measure:
 
 def _standardised(x: jax.Array, log_weights: jax.Array) -> jax.Array:
     """Centre and scale the atoms that have mass, so that their squares fit the float type."""
-    x = jnp.where(jnp.isneginf(log_weights)[:, None], 0, x - x[jnp.argmax(log_weights)][None])
-    extent = jnp.abs(x).max()
-    return x / jnp.where(extent > 0, extent, 1)
+    x = near_origin(x, ~jnp.isneginf(log_weights))
+    # The barrier keeps XLA from joining the two factors, whose product may overflow.
+    return _EXTENT * jax.lax.optimization_barrier(x / power_of_two(jnp.abs(x).max()))
 
 
 def _seed(key: jax.Array, x: jax.Array, log_weights: jax.Array, count: Any) -> jax.Array:
@@ -138,19 +145,37 @@ def _seed(key: jax.Array, x: jax.Array, log_weights: jax.Array, count: Any) -> j
         best = squares[jnp.argmin(costs)]
         return jnp.minimum(best, errors), jnp.where(best < errors, index, cells).astype(jnp.int32)
 
-    # Coordinates lie in [-1, 1], so this exceeds every squared distance.
-    start = jnp.full(len(x), 5 * x.shape[1], x.dtype), jnp.zeros(len(x), jnp.int32)
+    beyond = 5 * x.shape[1] * jnp.maximum(jnp.abs(x).max(), 1) ** 2  # every squared distance
+    start = jnp.full(len(x), beyond), jnp.zeros(len(x), jnp.int32)
     return jax.lax.fori_loop(0, count, add, start)[1]
 
 
 def _nearest(x: jax.Array, centres: jax.Array, in_use: jax.Array) -> jax.Array:
-    def nearest(point: jax.Array) -> jax.Array:
-        if len(point) <= _FEW_DIMENSIONS:
-            squares = _squares(centres, point)
-        else:  # A matrix product is less exact, but far faster here.
-            squares = jnp.sum(centres**2, axis=1) - 2 * jnp.dot(centres, point, precision="highest")
-        return jnp.argmin(jnp.where(in_use, squares, jnp.inf)).astype(jnp.int32)
+    def by_subtraction(point: jax.Array) -> jax.Array:
+        return jnp.argmin(jnp.where(in_use, _squares(centres, point), jnp.inf)).astype(jnp.int32)
 
+    origin = jnp.where(in_use[:, None], centres, 0).sum(0) / jnp.maximum(in_use.sum(), 1)
+    shifted = centres - origin[None]
+    norms = jnp.where(in_use, jnp.sum(shifted**2, axis=1), jnp.inf)
+    surely = 1 - (x.shape[1] + 8) * float(jnp.finfo(x.dtype).eps)
+
+    def by_product(point: jax.Array) -> jax.Array:
+        """Far faster, but it cancels digits, so it only rules centres out. The rest subtract."""
+        offset = point - origin
+        products = jnp.dot(shifted, offset, precision="highest")
+        floors = surely * (norms + jnp.sum(offset**2)) - 2 * products
+
+        def measure(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            floors, least, best = state
+            trial = jnp.argmin(floors).astype(jnp.int32)
+            square = jnp.sum((centres[trial] - point) ** 2)
+            floors = jnp.where(jnp.arange(len(floors)) == trial, jnp.inf, floors)
+            return floors, jnp.fmin(square, least), jnp.where(square < least, trial, best)
+
+        first = measure((floors, jnp.full((), jnp.inf, x.dtype), jnp.zeros((), jnp.int32)))
+        return jax.lax.while_loop(lambda state: state[0].min() < state[1], measure, first)[2]
+
+    nearest = by_subtraction if x.shape[1] <= _FEW_DIMENSIONS else by_product
     if len(x) * len(centres) <= _PAIRS_AT_ONCE:
         return jax.vmap(nearest)(x)
     return jax.lax.map(nearest, x, batch_size=max(64, _PAIRS_AT_ONCE // len(centres)))
@@ -170,6 +195,19 @@ def _centroids(
     peaks = jax.ops.segment_max(jax.lax.stop_gradient(log_weights), cells, count)
     empty = jnp.isneginf(peaks)
     shares = jnp.exp(log_weights - jnp.where(empty, 0, peaks)[cells])
-    totals = jnp.where(empty, 1, jax.ops.segment_sum(shares, cells, count))
-    means = jax.ops.segment_sum((shares / totals[cells])[:, None] * x, cells, count)
-    return means, peaks + jnp.log(totals)
+    totals = jnp.where(empty, 1, _cell_sums(shares, cells, count))
+    shares = (shares / totals[cells])[:, None]
+    # A rough mean is corrected by the mean offset from it, whose rounding is relative to the cell's
+    # width and not to its distance from 0.
+    rough = jax.lax.stop_gradient(_cell_sums(shares * x, cells, count))
+    return rough + _cell_sums(shares * (x - rough[cells]), cells, count), peaks + jnp.log(totals)
+
+
+def _cell_sums(values: jax.Array, cells: jax.Array, count: int) -> jax.Array:
+    """Sum each cell's values in blocks of atoms, since one long running sum drifts."""
+    size = max(_BLOCK, 4 * count)
+    blocks = -(-len(cells) // size)
+    slots = jnp.arange(len(cells)) // size * count + cells
+    sums = jax.ops.segment_sum(values, slots, blocks * count)
+    # The barrier keeps XLA from starting the running sums at whatever is added to them next.
+    return jax.lax.optimization_barrier(sums).reshape(blocks, count, *values.shape[1:]).sum(0)

@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,8 +37,9 @@ def test_a_tiny_mass_survives_as_a_logarithm():
         assert layer(mu).points[1, 0] == pytest.approx(11)
 
 
-def test_a_subnormal_weight_is_zero():
-    assert mf.Measure([0, 1], np.array([1, 1e-40], "f4")).log_weights[1] == -np.inf
+def test_a_subnormal_weight_is_zero_with_a_warning():
+    with pytest.warns(UserWarning, match="too small for float32"):
+        assert mf.Measure([0, 1], np.array([1, 1e-40], "f4")).log_weights[1] == -np.inf
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
@@ -154,3 +157,66 @@ def test_a_map_may_be_undefined_at_padding():
 
     gradient = jax.jit(jax.grad(total))(jnp.array([[1.0, 0.0], [0.0, 0.0]]))
     np.testing.assert_allclose(gradient, [[0, 1], [0, 0]], atol=1e-6)
+
+
+@given(st.lists(st.floats(2.0**-126, 2.0**127, width=32), min_size=4, max_size=4))
+def test_log_weights_are_as_accurate_as_brackets_assume(weights):
+    for build in mf.Measure, jax.jit(mf.Measure):
+        logs = np.asarray(build(np.zeros(4), np.float32(weights)).log_weights, float)
+        errors, allowed = logs - np.log(weights), 2.0**-23 * (1 + np.abs(logs))
+        assert (errors - allowed).max() <= (errors + allowed).min()  # apart from a constant
+
+
+@pytest.mark.parametrize("build", [mf.Measure, jax.jit(mf.Measure)])
+def test_unequal_weights_are_never_stored_as_uniform(build):
+    weights = np.ones(1000, "f4")
+    assert np.ptp(build(np.zeros(1000), weights).log_weights) == 0
+    weights[7] = np.nextafter(weights[7], 2)
+    assert np.ptp(build(np.zeros(1000), weights).log_weights) > 0
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (np.ma.masked_equal([0.0, 1.0, -9999.0], -9999.0),),
+        ([0.0, 1.0, 5.0], np.ma.masked_equal([1, 1, 99], 99)),
+        (list(np.ma.masked_invalid([[0.0], [1.0], [np.nan]])),),
+    ],
+)
+def test_a_masked_atom_is_padding(arguments):
+    np.testing.assert_allclose(mf.Measure(*arguments).weights, [0.5, 0.5, 0])
+
+
+def test_masks_that_hide_part_of_an_atom_or_every_atom_are_named():
+    with pytest.warns(UserWarning, match="1 of 2 atoms are masked only in part"):
+        assert mf.Measure(np.ma.masked_equal([[0, 1], [2, 9]], 9)).weights.tolist() == [1, 0]
+    with pytest.raises(ValueError, match="Every atom"):
+        mf.Measure(np.ma.masked_equal([[0, 9], [2, 9]], 9))
+
+
+@pytest.mark.parametrize(
+    "points",
+    [
+        [[5e6 + 0.1, 0], [5e6 + 0.2, 0]],
+        [[5e6 + 0.1, 0], [5e6 + 0.2, 0], [0, 0]],
+        [2**24, 2**24 + 1],
+        [1, 1 + 1e-9],
+        [1e-50, 2e-50],
+        1.7e9 + 1000.0 * np.arange(10),
+    ],
+)
+def test_rounding_that_changes_the_cloud_is_a_warning(points):
+    with pytest.warns(UserWarning, match="Rounding these .* Subtract a common offset"):
+        mf.Measure(points)
+
+
+def test_ordinary_rounding_is_no_warning():
+    normal, cauchy = (np.random.default_rng(0).standard_t(df, 10**5) for df in (100, 1))
+    with warnings.catch_warnings(action="error"):
+        for points in normal, cauchy, 1000 + normal[:1000], [0.1 + 0.2, 0.3], [0.1]:
+            np.testing.assert_array_equal(mf.Measure(points).points[:, 0], np.float32(points))
+
+
+def test_an_expectation_over_many_atoms_does_not_drift():
+    mean = mf.Measure(np.full(10**6, 200, "f4")).expect(lambda x: x)
+    assert mean[0] == pytest.approx(200, abs=0.01)

@@ -102,3 +102,16 @@ def test_a_size_that_is_no_number_is_named():
         sampling.cube(2, [0, 0], [1, 2])
     with pytest.raises(TypeError, match="radius must be one number"):
         sampling.ball(2, "1")
+
+
+@pytest.mark.parametrize("size", [2**12, 2**12 + 2, 2**20])
+def test_light_atoms_among_many_are_drawn_in_proportion(size):
+    light = np.arange(size) % 2
+    mu = mf.Measure(light, np.where(light, 1, 99))
+    share = float(sampling.empirical(mu)(jax.random.key(0), 10**5).points.mean())
+    assert share == pytest.approx(0.01, abs=0.0015)  # five standard errors
+
+
+def test_a_cube_may_span_the_float_range():
+    points = np.asarray(sampling.cube(1, -3e38, 3e38)(jax.random.key(0), 100).points)
+    assert -3e38 <= points.min() < -2e38 and 2e38 < points.max() <= 3e38

@@ -102,3 +102,21 @@ def test_jit_vmap_and_the_gradient_of_the_mean(x64):
 def test_bad_arguments(size, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sampling.quantize(KEY, mf.Measure(POINTS), size, **options)
+
+
+@pytest.mark.parametrize("centre", [200.0, -3e38, 1e-35])
+def test_the_mean_of_many_atoms_does_not_drift(centre):
+    atom = sampling.quantize(KEY, mf.Measure(np.full(10**6, centre, "f4")), 1)
+    assert atom.points[0, 0] == pytest.approx(centre, rel=1e-6, abs=0)
+    assert atom.weights[0] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("dim", [16, 17, 64])
+@given(seed=st.integers(0, 2**32), gap=st.sampled_from([1e3, 1e5]), exponent=st.integers(-100, 100))
+def test_close_clusters_are_told_apart_beside_far_ones(dim, seed, gap, exponent):
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=(4, dim)) + gap * np.array([[0], [0], [1], [1]])
+    centres = (2.0**exponent * centres).astype("f4")
+    y, b = atoms(sampling.quantize(KEY, mf.Measure(np.repeat(centres, [1, 2, 3, 4], axis=0)), 4))
+    np.testing.assert_array_equal(y[np.argsort(b)], centres)
+    np.testing.assert_allclose(np.sort(b), [0.1, 0.2, 0.3, 0.4], rtol=1e-6)

@@ -31,3 +31,9 @@ def test_gradient_is_finite_at_the_origin():
 def test_a_negative_radius_is_refused():
     with pytest.raises(ValueError, match="radius"):
         sampling.truncate(mf.Measure([1.0]), -1.0)
+
+
+@pytest.mark.parametrize("scale", [2.0**-120, 2.0**125])
+def test_atoms_at_the_edges_of_the_float_range_are_projected(scale):
+    mu = sampling.truncate(mf.Measure([[3 * scale, 4 * scale]]), 2.0**-122)
+    np.testing.assert_allclose(mu.points, 2.0**-122 * np.array([[0.6, 0.8]]), rtol=1e-6)
