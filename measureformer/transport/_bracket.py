@@ -1,7 +1,8 @@
-"""The result of `w1`."""
+"""The result of `w1`, and what its solvers on the host and on the device share."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -40,3 +41,44 @@ class Bracket(Result):
         ax.locator_params(axis="x", integer=True, min_n_ticks=1)
         ax.set(xlabel="problem", ylabel="W1, with its proven bounds")
         return ax
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy:
+    """What is static about a call of `w1`. At least one solver is used."""
+
+    method: str
+    eager: bool
+    iterates: bool  # whether the device goes first
+    solves_exactly: bool  # whether the host finishes what is left
+    dtype: np.dtype  # of the result
+    weight_eps: float  # of the type that stored the log-weights
+
+
+class Parameters(NamedTuple):
+    """The numbers of a call of `w1`, which may be traced."""
+
+    position_cost: Any
+    rtol: Any
+    same_weights: Any  # 1 if both measures are known to have been given the same weights, else 0
+
+
+def weight_allowance(mass: Any, log_weights: Any, reach: Any, eps: float, total: Callable) -> Any:
+    """The most that W1 can change if each log-weight l is off by eps·(1 + |l|), plus a constant.
+
+    Errors d change ∫ g dμ by the covariance of d and g, and for a 1-Lipschitz g this is bounded
+    twice: term by term, which suits outliers, and by Cauchy-Schwarz.
+
+    Args:
+        mass: The atoms' masses.
+        log_weights: Finite, as stored.
+        reach: The cost of moving each atom to some one place. If both measures have the same
+            errors, it may be the cost of moving each atom to its namesake.
+        eps: Of the type that stored them.
+        total: Sums over atoms.
+    """
+    errors = 1 + abs(log_weights)
+    by_terms = total(mass * reach * (errors + total(mass * errors)))
+    by_squares = total(mass * errors**2) ** 0.5 * total(mass * reach**2) ** 0.5
+    # The last hundredth covers terms of second order, and the rounding of these sums.
+    return 1.01 * eps * by_terms.clip(max=by_squares)

@@ -4,32 +4,37 @@ Everything the iterative solvers do is a `Costs.sweep`, so they need not know wh
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
+from measureformer.core import Measure, power_of_two
 from measureformer.core._pytree import static
 from measureformer.transport import _sums
+from measureformer.transport._measures import padded_to_multiple, placement_of
 
+STORED_PAIRS = 2**25  # the largest matrix that is held in memory: 128 MiB in float32
 STRIP = 128  # rows computed at a time when the matrix is not stored
 FUSED_DIM = 8  # coordinates that XLA subtracts and adds up well in one loop
 
 
-class Sites(NamedTuple):
-    """Where a measure's atoms are."""
+class Coordinates(NamedTuple):
+    """All that a cost depends on, and so all that travels between devices."""
 
     points: jax.Array
     positions: jax.Array | None
     norms: jax.Array | None  # squared; present when costs come from a matrix product
 
 
-class Side(NamedTuple):
+class Marginal(NamedTuple):
     """One measure, or this device's share of it."""
 
-    sites: Sites
-    points: jax.Array  # exactly as given, but for the unit; `sites` may have been centred
+    coordinates: Coordinates
+    points: jax.Array  # exactly as given, but for the unit; `coordinates` may have been centred
     mass: jax.Array  # 0 only at padding
     log_weights: jax.Array  # as stored
     reach: jax.Array  # the cost of moving to a centre that both measures share
@@ -48,10 +53,11 @@ class Tile(NamedTuple):
 class Costs:
     """The costs between two measures, in multiples of `unit`."""
 
-    x: Side
-    y: Side
+    x: Marginal
+    y: Marginal
     position_cost: jax.Array
     unit: jax.Array
+    flushed: jax.Array  # by how much any cost is off because a coordinate was too small to hold
     matrix: tuple[jax.Array, jax.Array | None] | None
     axis_name: str | None = static()
     streamed: bool = static()
@@ -71,12 +77,12 @@ class Costs:
     @property
     def underflow(self) -> float:
         """More than any cost, or any mass times a cost, that was flushed to zero."""
-        return 4 * (float(jnp.finfo(self.dtype).tiny) * self.x.sites.points.shape[1]) ** 0.5
+        return 4 * (float(jnp.finfo(self.dtype).tiny) * self.x.coordinates.points.shape[1]) ** 0.5
 
     @property
     def relative_error(self) -> float:
         """Of one cost."""
-        points, positions, _ = self.x.sites
+        points, positions, _ = self.x.coordinates
         return (points.shape[1] + (0 if positions is None else positions.shape[1]) + 12) * (
             self.roundoff
         )
@@ -97,14 +103,14 @@ class Costs:
         """The sum of each vector over all its atoms."""
         return _sums.total(jnp.stack(values), self.axis_name)
 
-    def between(self, x: Side, y: Side) -> "Costs":
+    def between(self, x: Marginal, y: Marginal) -> "Costs":
         return dataclasses.replace(self, x=x, y=y, matrix=None)
 
     def stored(self) -> "Costs":
         """The same costs, computed once if they are few enough."""
         if self.streamed:
             return self
-        low, high, _ = self._tile(self.x.sites, _as_columns(self.y.sites))
+        low, high, _ = self._tile(self.x.coordinates, _as_columns(self.y.coordinates))
         matrix = jax.lax.optimization_barrier((low, None if high is low else high))
         return dataclasses.replace(self, matrix=matrix)
 
@@ -115,7 +121,9 @@ class Costs:
     def whole(self, axis: int = 1) -> Tile:
         """The matrix as one tile."""
         if self.matrix is None:
-            return self._tile(self.x.sites, _as_columns(self.y.sites))._replace(axis=axis)
+            return self._tile(self.x.coordinates, _as_columns(self.y.coordinates))._replace(
+                axis=axis
+            )
         low, high = self.matrix
         return Tile(low, low if high is None else high, axis)
 
@@ -134,7 +142,11 @@ class Costs:
         """
         if not self.streamed:
             return visit(self.whole(axis), _expand(own, axis), _expand(other, 1 - axis))
-        here, there = (self.x.sites, self.y.sites) if axis == 1 else (self.y.sites, self.x.sites)
+        here, there = (
+            (self.x.coordinates, self.y.coordinates)
+            if axis == 1
+            else (self.y.coordinates, self.x.coordinates)
+        )
         strips = jax.tree.map(lambda a: a.reshape(-1, STRIP, *a.shape[1:]), (here, own))
 
         def visit_strip(strip: Any, guests: Any) -> tuple[Any, Any]:
@@ -186,8 +198,8 @@ class Costs:
 
         return self.sweep(visit, None, mass)[0] * (1 + 2 * len(mass) * self.roundoff)
 
-    def _tile(self, x: Sites, y: Sites) -> Tile:
-        """The costs from some sites to others, which come `_as_columns`."""
+    def _tile(self, x: Coordinates, y: Coordinates) -> Tile:
+        """The costs from some coordinates to others, which come `_as_columns`."""
         if x.norms is None or y.norms is None:
             low = high = jnp.sqrt(_squared_gaps(x.points, y.points))
         else:
@@ -201,6 +213,106 @@ class Costs:
         shifts = self.position_cost * jnp.sqrt(_squared_gaps(x.positions, y.positions, self.dtype))
         moved = low + shifts
         return Tile(moved, moved if high is low else high + shifts, 1)
+
+
+def with_costs(
+    solve: Callable[[Costs], tuple[Any, Any]],
+    x: Measure,
+    y: Measure,
+    position_cost: jax.Array,
+    *,
+    subtract: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `solve`, on every device of the measures' mesh if they have one.
+
+    Args:
+        solve: Returns scalars, and a pair of pytrees with a row for each atom of x and of y.
+        x: The source.
+        y: The target.
+        position_cost: A scalar.
+        subtract: Whether small costs must be accurate even in high dimension, at some expense.
+    """
+    placement = placement_of(x, y)
+    axis_name = None if placement is None else placement[1]
+    streamed = placement is not None or len(x.points) * len(y.points) > STORED_PAIRS
+
+    def run(x: Measure, y: Measure, position_cost: jax.Array) -> tuple[Any, Any]:
+        source, target = (padded_to_multiple(side, STRIP if streamed else 1) for side in (x, y))
+        scalars, rows = solve(
+            _prepare(source, target, position_cost, axis_name, streamed, subtract)
+        )
+        return scalars, _trim(rows, x, y)
+
+    if placement is None:
+        return run(x, y, position_cost)
+    mesh, spread, same = placement[0], PartitionSpec(axis_name), PartitionSpec()
+    on_mesh = jax.shard_map(
+        run, mesh=mesh, in_specs=(spread, spread, same), out_specs=(same, spread), check_vma=False
+    )
+    source, target = (padded_to_multiple(side, mesh.shape[axis_name]) for side in (x, y))
+    scalars, rows = on_mesh(source, target, position_cost)
+    return scalars, _trim(rows, x, y)
+
+
+def _prepare(
+    x: Measure,
+    y: Measure,
+    position_cost: Any,
+    axis_name: str | None,
+    streamed: bool,
+    subtract: bool,
+) -> Costs:
+    """Rescales by a power of two, which is exact, and moves the padding to the centre."""
+    total = functools.partial(_sums.total, axis_name=axis_name)
+    dtype = x.points.dtype
+    supports = [~jnp.isneginf(side.log_weights) for side in (x, y)]
+    points = [jnp.where(s[:, None], a.points, 0) for s, a in zip(supports, (x, y), strict=True)]
+    size = functools.reduce(jnp.maximum, [_sums.largest(jnp.abs(p), axis_name) for p in points])
+    unit = power_of_two(size if x.positions is None else jnp.maximum(size, position_cost))
+    flushed = _flushed(points[0], unit, axis_name) + _flushed(points[1], unit, axis_name)
+    points, position_cost = [p / unit for p in points], position_cost / unit
+
+    least = float(jnp.finfo(dtype).tiny) ** 0.75  # keeps every real atom in the support
+    masses = [
+        jnp.where(support, jnp.maximum(jnp.exp(side.log_weights), least), 0)
+        for support, side in zip(supports, (x, y), strict=True)
+    ]
+    masses = [mass / total(mass) for mass in masses]
+
+    def mean(arrays: list[Any]) -> jax.Array:
+        one, other = (total(m[None] * a.T) for m, a in zip(masses, arrays, strict=True))
+        return (one + other)[None] / 2
+
+    centre, sides = mean(points), []
+    for side, cloud, mass in zip((x, y), points, masses, strict=True):
+        cloud = jnp.where(mass[:, None] > 0, cloud, centre)
+        norms = _sums.total(jnp.square(cloud - centre))
+        reach = jnp.sqrt(norms)
+        if side.positions is not None:
+            middle = mean([x.positions, y.positions]).astype(side.positions.dtype)
+            reach += position_cost * jnp.linalg.norm(
+                (side.positions - middle).astype(dtype), axis=1
+            )
+        if subtract or cloud.shape[1] <= FUSED_DIM:
+            coordinates = Coordinates(cloud, side.positions, None)
+        else:
+            coordinates = Coordinates(cloud - centre, side.positions, norms)
+        sides.append(Marginal(coordinates, cloud, mass, side.log_weights, reach))
+    return Costs(sides[0], sides[1], position_cost, unit, flushed, None, axis_name, streamed)
+
+
+def _flushed(points: jax.Array, unit: jax.Array, axis_name: str | None) -> Any:
+    """How far, in units, the points move when XLA takes their subnormal coordinates for 0."""
+    info = jnp.finfo(points.dtype)
+    size_bits = jax.lax.bitcast_convert_type(points, f"uint{info.bits}") << 1
+    lost = (jax.lax.optimization_barrier(size_bits) != 0) & (points / unit == 0)
+    least = float(info.tiny) * points.shape[1] ** 0.5 / jnp.minimum(unit, 1)
+    return jnp.where(_sums.largest(lost, axis_name), 2 * least, 0)
+
+
+def _trim(rows: Any, x: Measure, y: Measure) -> tuple[Any, Any]:
+    n, m = len(x.points), len(y.points)
+    return jax.tree.map(lambda a: a[:n], rows[0]), jax.tree.map(lambda a: a[:m], rows[1])
 
 
 def _squared_gaps(x: jax.Array, y: jax.Array, dtype: Any = None) -> jax.Array:
@@ -234,9 +346,9 @@ def _round_the_ring(host: Callable, guests: Any, merge: Callable, axis_name: str
     return jax.lax.fori_loop(0, devices, hop, (*blank, guests))[:2]
 
 
-def _as_columns(sites: Sites) -> Sites:
+def _as_columns(coordinates: Coordinates) -> Coordinates:
     """Puts the atoms on the last axis, in memory too, which doubles the speed of a tile."""
-    return jax.lax.optimization_barrier(jax.tree.map(jnp.transpose, sites))
+    return jax.lax.optimization_barrier(jax.tree.map(jnp.transpose, coordinates))
 
 
 def _expand(values: Any, axis: int) -> Any:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from measureformer.core import Cloud
 from measureformer.transport import _simplex
-from measureformer.transport._problem import EPS, LONG_EPS, Cloud, Plan, Problem, cloud
+from measureformer.transport._cloud_pair import EPS, LONG_EPS, CloudPair, positions_of
+from measureformer.transport._simplex import SparsePlan
 
 TIGHT = 1e-8  # the relative width that counts as exact
 
@@ -32,122 +34,144 @@ def wasserstein(x: Any, a: Any, y: Any, b: Any, *, power: int = 1) -> tuple[floa
     """
     if power not in (1, 2):
         raise ValueError(f"power must be 1 or 2, got {power!r}.")
-    problem = Problem(cloud(x, a), cloud(y, b), power)
-    dims = problem.source.points.shape[1], problem.target.points.shape[1]
-    if dims[0] != dims[1]:
-        raise ValueError(f"The clouds must have one dimension, got {dims[0]} and {dims[1]}.")
-    return bounds(problem)
+    source, target = Cloud.weighted(x, a, "x"), Cloud.weighted(y, b, "y")
+    if source.dim != target.dim:
+        raise ValueError(f"The clouds must have one dimension, got {source.dim} and {target.dim}.")
+    lower, upper = rounded_outwards(*bounds(CloudPair(source, target, power)), np.dtype(float))
+    return float(lower), float(upper)
 
 
 def bounds(
-    problem: Problem, rtol: float = TIGHT, potential: np.ndarray | None = None
-) -> tuple[float, float]:
-    """Bounds on the distance; `potential` is a guess at the target's, in the caller's rows."""
-    problem, unit = problem.rescaled()
-    moved, slack = 1.0, 0.0
-    if problem.power == 1:
-        problem, moved, slack = _cancel(problem)
-    if not moved:
-        return 0.0, unit * slack
-    problem, second_unit = problem.rescaled()  # what cancelled may have set the first unit
+    pair: CloudPair, rtol: float = TIGHT, potential: np.ndarray | None = None
+) -> tuple[Any, Any]:
+    """Bounds on the distance, in extended precision.
 
-    if _on_a_line(problem):
-        lower, upper, *_ = _by_sorting(problem)
+    `potential` is a guess at the target's, in the rows of the caller's input.
+    """
+    moved, slack = np.longdouble(1), np.longdouble(0)
+    if pair.power == 1:
+        pair, moved, slack = _cancel(pair)
+    if not moved:
+        return moved, slack
+    pair, unit = pair.rescaled()
+
+    if _on_a_line(pair):
+        lower, upper, *_ = _by_sorting(pair)
     else:
         if potential is not None:
-            potential = potential[problem.target.origin] / (unit * second_unit)
-        lower, upper, *_ = _by_pairing_or_simplex(problem, rtol, potential)
+            potential = potential[pair.target.rows] / unit
+        lower, upper, *_ = _by_pairing_or_simplex(pair, rtol, potential)
 
-    lower, upper = (moved * second_unit * cost ** (1 / problem.power) for cost in (lower, upper))
-    slack += second_unit * _UNDERFLOW if problem.power == 1 else 0.0
-    return unit * max(0.0, lower * (1 - 4 * EPS) - slack), unit * (upper * (1 + 4 * EPS) + slack)
+    lower, upper = (moved * unit * cost ** (1 / pair.power) for cost in (lower, upper))
+    slack += moved * unit * _UNDERFLOW if pair.power == 1 else 0
+    return np.maximum(lower * (1 - 4 * EPS) - slack, 0), upper * (1 + 4 * EPS) + slack
 
 
-def derivatives(problem: Problem) -> list[Any]:
-    """The gradient of W1: `(points, log-weights)` for each side, then the position cost.
+def rounded_outwards(lower: Any, upper: Any, dtype: np.dtype) -> tuple[Any, Any]:
+    """The narrowest interval in `dtype` that contains this one."""
+    with np.errstate(over="ignore", under="ignore"):
+        below, above = dtype.type(lower), dtype.type(upper)
+        return (
+            np.nextafter(below, dtype.type(0)) if below > lower else below,
+            np.nextafter(above, dtype.type(np.inf)) if above < upper else above,
+        )
+
+
+def derivatives(pair: CloudPair) -> list[Any]:
+    """The gradient of W1: `(points, log-weights)` for each cloud, then the position cost.
 
     By the envelope theorem the optimal plan and potentials are held fixed.
     """
-    problem, unit = problem.rescaled()
-    if _on_a_line(problem):
-        *_, plan, g = _by_sorting(problem)
-        f = np.zeros(problem.source.size)
-        f[plan.rows] = problem.costs_along(plan.rows, plan.columns) - g[plan.columns]
+    pair, unit = pair.rescaled()
+    if _on_a_line(pair):
+        *_, plan, g = _by_sorting(pair)
+        f = np.zeros(len(pair.source))
+        f[plan.rows] = pair.costs_along(plan.rows, plan.columns) - g[plan.columns]
     else:
-        *_, plan, g = _by_pairing_or_simplex(problem, TIGHT, None)
-        f, _ = _simplex.price(problem, g)
+        *_, plan, g = _by_pairing_or_simplex(pair, TIGHT, None)
+        f, _ = _simplex.price(pair, g)
 
-    difference = problem.source.points[plan.rows] - problem.target.points[plan.columns]
+    difference = pair.source.points[plan.rows] - pair.target.points[plan.columns]
     length = np.linalg.norm(difference, axis=1, keepdims=True)
     force = plan.mass[:, None].astype(np.float64) * difference / np.where(length > 0, length, 1)
     gradients = []
-    for side, atoms, sign, potential in (
-        (problem.source, plan.rows, 1, f),
-        (problem.target, plan.columns, -1, g),
+    for cloud, atoms, sign, potential in (
+        (pair.source, plan.rows, 1, f),
+        (pair.target, plan.columns, -1, g),
     ):
-        in_points = np.zeros_like(side.points)
+        in_points = np.zeros_like(cloud.points)
         np.add.at(in_points, atoms, sign * force)
-        gradients.append((in_points, unit * side.mass * (potential - side.mass @ potential)))
-    shifts = problem.source.positions[plan.rows] - problem.target.positions[plan.columns]
+        gradients.append((in_points, unit * cloud.masses * (potential - cloud.masses @ potential)))
+    shifts = positions_of(pair.source)[plan.rows] - positions_of(pair.target)[plan.columns]
     return [*gradients, plan.mass @ np.linalg.norm(shifts, axis=1)]
 
 
-def _cancel(problem: Problem) -> tuple[Problem, float, float]:
+def _cancel(pair: CloudPair) -> tuple[CloudPair, Any, Any]:
     """Removes the mass that the measures share, since W1 depends only on their difference.
 
     Returns:
-        The normalised problem for the rest, the mass that has to move, and a bound on how far
+        The problem for the rest, the mass that has to move, and a bound on how far
         the distance is from that mass times the rest's distance.
     """
-    source, target = problem.source, problem.target
-    both = Cloud(*map(np.concatenate, zip(source, target, strict=True)))
-    keys = np.hstack([both.points, both.positions]) + 0.0  # adding 0.0 turns -0.0 into 0.0
-    keys = np.ascontiguousarray(keys).view(f"V{8 * keys.shape[1]}").ravel()
-    distinct, sites = np.unique(keys, return_inverse=True)
+    one, zero = np.longdouble(1), np.longdouble(0)
+    keys = np.vstack([np.hstack([c.points, positions_of(c)]) for c in pair.clouds])
+    keys = np.ascontiguousarray(keys + 0.0)  # adding 0.0 turns -0.0 into 0.0
+    distinct, labels = np.unique(keys.view(f"V{8 * keys.shape[1]}").ravel(), return_inverse=True)
     if len(distinct) == len(keys):
-        return problem, 1.0, 0.0
+        return pair, one, zero
+    sites = np.split(labels, [len(pair.source)])
+    if np.array_equal(_sorted_atoms(pair.source, sites[0]), _sorted_atoms(pair.target, sites[1])):
+        return pair, zero, zero
 
-    held = np.zeros((2, len(distinct)), np.longdouble)
-    np.add.at(held, (np.repeat([0, 1], [source.size, target.size]), sites), both.mass)
-    excess = held[0] - held[1]
-    dust = np.abs(excess) <= _DUST * held[0]
-    rest = []
-    for side, own, sign in (source, sites[: source.size], 1), (target, sites[source.size :], -1):
+    scaled, unit = pair.rescaled()
+    excess, doubt, reach = np.zeros((3, len(distinct)), np.longdouble)
+    for cloud, own, sign in zip(scaled.clouds, sites, (1, -1), strict=True):
+        held = _simplex.totals(own, cloud.masses, len(distinct))
+        excess += sign * held
+        doubt += LONG_EPS * (np.bincount(own, minlength=len(distinct)) - 1) * held  # of its sum
+        reach[own] = one * unit * (scaled.reach(cloud) + _UNDERFLOW)
+    doubt += abs(excess.sum()) * held  # the two totals are 1 only within rounding
+    dust = np.abs(excess) <= _DUST * held
+
+    rest, masses = [], []
+    for cloud, own, sign in zip(pair.clouds, sites, (1, -1), strict=True):
         first = np.sort(np.unique(own, return_index=True)[1])  # keeps paired clouds paired
         first = first[(sign * excess[own[first]] > 0) & ~dust[own[first]]]
-        rest.append(side.take(first)._replace(mass=sign * excess[own[first]]))
-
-    site_atoms = both.take(np.unique(sites, return_index=True)[1])
-    if not (rest[0].size and rest[1].size):
-        return problem, 0.0, 2 * float(np.abs(excess) @ problem.reach(site_atoms))
-    moved = rest[0].mass.sum()
-    problem = problem.between(rest[0].normalised(), rest[1].normalised())
-    imbalance = abs(moved - rest[1].mass.sum()) * (problem.target.mass @ problem.reach(rest[1]))
-    slack = imbalance + np.abs(excess * dust) @ problem.reach(site_atoms)
-    return problem, float(moved), float(slack) * (1 + problem.rounding)
+        if not first.size:
+            return pair, zero, 2 * (np.abs(excess) + doubt) @ reach
+        rest.append(cloud.take(first).reweighted(sign * excess[own[first]]))
+        masses.append(sign * excess[own[first]].sum())
+    imbalance = abs(masses[0] - masses[1]) * (rest[1].masses @ reach[own[first]])
+    slack = imbalance + (np.abs(excess * dust) + doubt) @ reach
+    return pair.between(*rest), masses[0], slack * (1 + pair.rounding)
 
 
-def _on_a_line(problem: Problem) -> bool:
-    return problem.source.points.shape[1] == 1 and not problem.position_cost
+def _sorted_atoms(cloud: Cloud, sites: np.ndarray) -> np.ndarray:
+    """Each atom's site and mass, in an order that does not depend on the cloud's own."""
+    return np.stack([sites, cloud.masses])[:, np.lexsort((cloud.masses, sites))]
 
 
-def _by_sorting(problem: Problem) -> _simplex.Solution:
+def _on_a_line(pair: CloudPair) -> bool:
+    return pair.source.dim == 1 and not pair.position_cost
+
+
+def _by_sorting(pair: CloudPair) -> _simplex.Solution:
     """On a line the optimal plan keeps the order."""
-    rows = np.argsort(problem.source.points[:, 0])
-    columns = np.argsort(problem.target.points[:, 0])
-    a, b = problem.source.mass[rows], problem.target.mass[columns]
+    rows = np.argsort(pair.source.points[:, 0])
+    columns = np.argsort(pair.target.points[:, 0])
+    a, b = pair.source.masses[rows], pair.target.masses[columns]
     stairs = _simplex.staircase(a, b)
-    plan = Plan(rows[stairs.rows], columns[stairs.columns], stairs.mass)
-    costs = problem.costs_along(plan.rows, plan.columns)
+    plan = SparsePlan(rows[stairs.rows], columns[stairs.columns], stairs.mass)
+    costs = pair.costs_along(plan.rows, plan.columns)
     steps = np.diff(costs)
 
     if np.array_equal(a, b):
-        value, drift = (a * problem.costs_along(rows, columns)).sum(), 0.0
+        value, drift = (a * pair.costs_along(rows, columns)).sum(), 0.0
     else:
         value = (plan.mass * costs).sum()
         # Rounding in the running sums shifts mass between neighbouring edges of the path.
         drift = len(costs) * LONG_EPS * np.abs(steps).sum()
-    error = float(drift + value * (problem.rounding + math.log2(len(costs)) * LONG_EPS))
+    error = float(drift + value * (pair.rounding + math.log2(len(costs)) * LONG_EPS))
 
     potential = np.zeros(len(b))  # f + g = c on every edge of the path
     potential[columns[1:]] = np.cumsum(steps[np.diff(stairs.columns) > 0])
@@ -155,22 +179,22 @@ def _by_sorting(problem: Problem) -> _simplex.Solution:
 
 
 def _by_pairing_or_simplex(
-    problem: Problem, rtol: float, potential: np.ndarray | None
+    pair: CloudPair, rtol: float, potential: np.ndarray | None
 ) -> _simplex.Solution:
     """Tries moving each atom to its namesake, which is optimal for small displacements."""
-    atoms = np.arange(min(problem.source.size, problem.target.size))
-    moves = problem.costs_along(atoms, atoms)
-    strangers = problem.costs_along(atoms, np.roll(atoms, len(atoms) // 2))
+    atoms = np.arange(min(map(len, pair.clouds)))
+    moves = pair.costs_along(atoms, atoms)
+    strangers = pair.costs_along(atoms, np.roll(atoms, len(atoms) // 2))
     if np.mean(moves < strangers / 8) < 0.5:
-        return _simplex.solve(problem, rtol, potential)
+        return _simplex.solve(pair, rtol, potential)
 
-    guess = np.zeros(problem.target.size)
-    if not np.array_equal(problem.source.mass, problem.target.mass):
-        return _simplex.solve(problem, rtol, guess if potential is None else potential)
-    plan = Plan(atoms, atoms, problem.source.mass)
-    f, _ = _simplex.price(problem, moves / 2)
-    lower, upper = _simplex.dual_value(problem, f, moves / 2), _simplex.primal_value(problem, plan)
+    guess = np.zeros(len(pair.target))
+    if not np.array_equal(pair.source.masses, pair.target.masses):
+        return _simplex.solve(pair, rtol, guess if potential is None else potential)
+    plan = SparsePlan(atoms, atoms, pair.source.masses)
+    f, _ = _simplex.price(pair, moves / 2)
+    lower, upper = _simplex.dual_value(pair, f, moves / 2), _simplex.primal_value(pair, plan)
     paired = _simplex.Solution(lower, upper, plan, moves / 2)
     if paired.meets(rtol):
         return paired
-    return paired.best_with(_simplex.solve(problem, rtol, guess))
+    return paired.best_with(_simplex.solve(pair, rtol, guess))

@@ -7,106 +7,150 @@ from typing import Any
 import jax
 import numpy as np
 
+from measureformer.core import Cloud, Measure
 from measureformer.transport import _exact
-from measureformer.transport._atoms import Atoms, cast, weight_margin
-from measureformer.transport._bracket import Bracket
-from measureformer.transport._problem import Problem, cloud
+from measureformer.transport._bracket import Bracket, Parameters, Strategy, weight_allowance
+from measureformer.transport._cloud_pair import LONG_EPS, CloudPair, positions_of
 
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What is static about a call to the exact solver."""
-
-    dtype: np.dtype  # of the result
-    weight_eps: float  # of the type that stored the log-weights
-    exact: bool  # whether to go on past `rtol`
+_MASS_EPS = 16 * LONG_EPS  # of a mass, once it has been normalised in extended precision
 
 
 def bracket(
-    request: Request, x: Atoms, y: Atoms, position_cost: Any, rtol: Any, potential: Any = None
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters, potential: Any = None
 ) -> Bracket:
     """W1 as NumPy scalars, rounded outwards. Raises ValueError on values that are not finite."""
-    rtol = float(rtol)
     if potential is not None:
         potential = np.nan_to_num(np.asarray(potential, np.float64), posinf=0, neginf=0)
-    problem = _problem(x, y, position_cost)
-    margin, floor = _weight_margins(problem, x, y, request.weight_eps)
-    goal = _exact.TIGHT if request.exact else max(0.9 * rtol, _exact.TIGHT)
-    lower, upper = _exact.bounds(problem, goal, potential)
-    if upper - lower + 2 * margin > rtol * upper > 2 * margin and goal > _exact.TIGHT:
-        lower, upper = _exact.bounds(problem, _exact.TIGHT, potential)
+    lower, upper, allowance, floor = _solve(strategy, mu, nu, parameters, potential)
+    if mu.positions is not None and np.asarray(parameters.position_cost).dtype == np.float32:
+        allowance += upper * 2.0**-24  # under jit, this cost has been rounded too
+    if not strategy.eager and (upper + allowance > 0 or _is_tiny(mu.points) or _is_tiny(nu.points)):
+        # On XLA's threads, NumPy too takes subnormal numbers for 0.
+        flushed = 4 * np.longdouble(np.finfo(strategy.dtype).tiny) * mu.points.shape[1] ** 0.5
+        allowance, floor = allowance + flushed, floor + 2 * flushed
 
     with np.errstate(over="ignore", under="ignore"):
-        value = request.dtype.type(lower / 2 + upper / 2)
-        lower = _round(max(0.0, lower - margin), request.dtype, towards=0.0)
-        upper = _round(upper + margin, request.dtype, towards=np.inf)
-    closed = float(upper) - float(lower) <= rtol * float(upper) or float(upper) <= floor
-    fields: Any = lower, upper, value, np.bool_(closed and np.isfinite(upper))
-    return Bracket(*fields)
+        value = strategy.dtype.type(lower / 2 + upper / 2)
+    near_zero = upper + allowance <= floor
+    lower, upper = _exact.rounded_outwards(
+        np.maximum(lower - allowance, 0), upper + allowance, strategy.dtype
+    )
+    closed = near_zero or float(upper) - float(lower) <= float(parameters.rtol) * float(upper)
+    return Bracket(lower, upper, value, np.isfinite(upper) & closed)  # type: ignore[arg-type]
 
 
-def traced_bracket(request: Request, x: Atoms, y: Atoms, *options: Any) -> Bracket:
+def traced_bracket(strategy: Strategy, *arguments: Any) -> Bracket:
     """`bracket` under a JAX transformation, where invalid input gives NaN."""
-    number, flag = jax.ShapeDtypeStruct((), request.dtype), jax.ShapeDtypeStruct((), np.int32)
+    number, flag = jax.ShapeDtypeStruct((), strategy.dtype), jax.ShapeDtypeStruct((), np.int32)
 
     def solve(*arguments: Any) -> tuple[Any, ...]:
-        return dataclasses.astuple(bracket(request, *arguments))
+        return dataclasses.astuple(bracket(strategy, *arguments))
 
-    lower, upper, value, converged = _call(solve, (number, number, number, flag), x, y, *options)
+    lower, upper, value, converged = _call(solve, (number, number, number, flag), *arguments)
     return Bracket(lower, upper, value, converged == 1)
 
 
-def traced_gradient(x: Atoms, y: Atoms, position_cost: Any) -> tuple[Any, ...]:
-    """The gradient of W1 in x's points and log-weights, the same for y, and `position_cost`."""
+def traced_gradient(mu: Measure, nu: Measure, position_cost: Any) -> tuple[Any, ...]:
+    """The gradient of W1 in μ's points and log-weights, the same for ν, and `position_cost`."""
 
-    def differentiate(x: Atoms, y: Atoms, position_cost: Any) -> list[np.ndarray]:
-        problem = _problem(x, y, position_cost)
-        *sides, in_cost = _exact.derivatives(problem)
+    def differentiate(mu: Measure, nu: Measure, position_cost: Any) -> list[np.ndarray]:
+        pair = _pair_of(mu, nu, position_cost)
+        *sides, in_cost = _exact.derivatives(pair)
         gradients = []
-        for atoms, support, side in zip(
-            (x, y), (problem.source, problem.target), sides, strict=True
-        ):
-            for whole, part in zip(atoms[:2], side, strict=True):
+        for measure, cloud, parts in zip((mu, nu), pair.clouds, sides, strict=True):
+            for whole, part in zip((measure.points, measure.log_weights), parts, strict=True):
                 gradients.append(np.zeros_like(whole))
-                gradients[-1][support.origin] = part
+                gradients[-1][cloud.rows] = part
         return [*gradients, in_cost]
 
-    like = x.points, x.log_weights, y.points, y.log_weights, position_cost
+    like = mu.points, mu.log_weights, nu.points, nu.log_weights, position_cost
     shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in like)
-    return _call(differentiate, shapes, x, y, position_cost)
+    return _call(differentiate, shapes, mu, nu, position_cost)
 
 
-def _problem(x: Atoms, y: Atoms, position_cost: Any) -> Problem:
-    clouds = []
-    for atoms in x, y:
-        points, log_weights, positions = cast(jax.tree.map(np.asarray, atoms), np.float64)
-        clouds.append(cloud(points, np.exp(log_weights.astype(np.longdouble)), positions))
-    cost = 0.0 if x.positions is None else float(position_cost)
+def _solve(
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters, potential: Any
+) -> tuple[Any, Any, Any, Any]:
+    """Bounds, what to widen them by for the weights' rounding, and what counts as 0."""
+    stored = _pair_of(mu, nu, parameters.position_cost)
+    source, target = Cloud.as_written(mu), Cloud.as_written(nu)
+    allowance, residue, floor = _allowances(
+        stored, (source, target), strategy.weight_eps, parameters.same_weights
+    )
+    rtol = float(parameters.rtol)
+
+    def closed(lower: Any, upper: Any) -> bool:
+        return bool(upper - lower <= rtol * upper)
+
+    goal = _exact.TIGHT if strategy.method == "exact" else max(0.9 * rtol, _exact.TIGHT)
+    lower, upper = _exact.bounds(stored, goal, potential)
+    if goal > _exact.TIGHT and not closed(lower - allowance, upper + allowance):
+        lower, upper = _exact.bounds(stored, _exact.TIGHT, potential)
+
+    logs = stored.source.log_weights
+    if upper == 0 and parameters.same_weights and len(np.unique(logs)) == len(logs):
+        return lower, upper, 0, floor  # each weight, known by its logarithm, has stayed in place
+    is_enough = allowance <= residue or closed(lower - allowance, upper + allowance)
+    if is_enough or source is None or target is None:
+        return lower, upper, allowance, floor
+    # The weights' errors may largely cancel, which only a second solve can show.
+    written = _exact.bounds(stored.between(source, target), _exact.TIGHT, potential)
+    both = min(lower, written[0]), max(upper, written[1])
+    lower, upper = both if closed(*both) or lower == 0 else written
+    return lower, upper, residue if both[1] else 0, floor
+
+
+def _pair_of(mu: Measure, nu: Measure, position_cost: Any) -> CloudPair:
+    cost = 0.0 if mu.positions is None else float(position_cost)
     if not 0 <= cost < np.inf:
         raise ValueError(f"position_cost must be finite and not negative, but got {cost}.")
-    return Problem(clouds[0], clouds[1], 1, cost)
+    return CloudPair(Cloud.of(mu, "mu"), Cloud.of(nu, "nu"), 1, cost)
 
 
-def _weight_margins(problem: Problem, x: Atoms, y: Atoms, eps: float) -> tuple[float, float]:
-    """The widening for the weights' rounding, and the distance that it alone could explain."""
-    problem, unit = problem.rescaled()
-    sides = problem.source, problem.target
-    logs = [np.asarray(a.log_weights)[s.origin] for a, s in zip((x, y), sides, strict=True)]
-    margin = floor = 0.0
-    for side, log_weights, others in zip(sides, logs, logs[::-1], strict=True):
-        # Equal weights were rounded alike, within a measure or across the two.
-        if np.ptp(log_weights) > 0:
-            mass = np.where(np.isin(log_weights, others), 0, side.mass)
-            likely, worst = weight_margin(mass, log_weights, problem.reach(side), eps, np.sum)
-            margin, floor = margin + float(likely), floor + float(likely + 2 * worst)
-    return unit * margin, unit * floor
+def _allowances(
+    stored: CloudPair, written: tuple[Cloud | None, Cloud | None], eps: float, same_weights: Any
+) -> tuple[Any, Any, Any]:
+    """How far rounded weights can move W1.
+
+    Returns:
+        A bound on the change from the stored weights to the written ones; the part of it that is
+        owed to extended precision; and the distance that rounding alone could explain.
+    """
+    source, target = stored.clouds
+
+    def costs_to(cloud: Cloud, points: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        # With halves and hypot, nothing overflows or underflows on the way.
+        gaps = np.hypot.reduce(cloud.points / 2 - points / 2, axis=1, initial=0.0)
+        shifts = np.linalg.norm(positions_of(cloud) - positions, axis=1)
+        return 2 * gaps.astype(np.longdouble) + np.longdouble(stored.position_cost) * shifts
+
+    def at_worst(cloud: Cloud, reach: np.ndarray, eps: float) -> Any:
+        return weight_allowance(cloud.masses, np.log(cloud.masses), reach, eps, np.sum)
+
+    if len(source) == len(target) and not any(np.ptp(c.log_weights) for c in stored.clouds):
+        eps = 0.0  # only equal weights are stored as equal throughout
+    allowance = residue = floor = np.longdouble(0)
+    for cloud, exact in zip(stored.clouds, written, strict=True):
+        weights = cloud.weights
+        reach = costs_to(cloud, weights @ cloud.points, weights @ positions_of(cloud))
+        worst = at_worst(cloud, reach, eps) if np.ptp(cloud.log_weights) else 0
+        last_digits = at_worst(cloud, reach, _MASS_EPS) if eps else 0
+        change = worst if exact is None else np.abs(exact.masses - cloud.masses) @ reach
+        allowance, residue = allowance + change + last_digits, residue + last_digits
+        floor += 3 * (worst + last_digits) + 4 * len(cloud) * LONG_EPS * (cloud.masses @ reach)
+
+    if eps and same_weights and np.array_equal(source.log_weights, target.log_weights):
+        moves = costs_to(source, target.points, positions_of(target))
+        allowance = min(allowance, at_worst(source, moves, eps + _MASS_EPS))
+        residue = min(residue, at_worst(source, moves, _MASS_EPS))
+    return allowance, residue, floor
 
 
-def _round(number: float, dtype: np.dtype, *, towards: float) -> Any:
-    rounded = dtype.type(number)
-    if float(rounded) != number and (float(rounded) < number) == (number < towards):
-        return np.nextafter(rounded, dtype.type(towards))
-    return rounded
+def _is_tiny(points: Any) -> bool:
+    """Whether a coordinate, or a difference of two, may be subnormal. Only the bits can tell."""
+    info = np.finfo(points.dtype)
+    sizes = points.view(f"uint{info.bits}") << 1
+    return bool(np.any((sizes > 0) & (sizes >> (info.nmant + 1) <= info.nmant + 1)))
 
 
 def _call(function: Callable, results: tuple[Any, ...], *arguments: Any) -> tuple[Any, ...]:

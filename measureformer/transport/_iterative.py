@@ -1,6 +1,5 @@
 """W1 on the device: bounds from Sinkhorn's potentials and plan that hold however far it got."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,28 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from measureformer.core import Measure
 from measureformer.transport import _sums
-from measureformer.transport._atoms import Atoms, weight_margin
-from measureformer.transport._bracket import Bracket
-from measureformer.transport._costs import Costs, Side, Tile
-from measureformer.transport._layout import Placement, with_costs
-from measureformer.transport._regions import regions_of
-from measureformer.transport._stages import Flow, kernel_stage, ott_stage, strip_stage
+from measureformer.transport._bracket import Bracket, Parameters, Strategy, weight_allowance
+from measureformer.transport._costs import Costs, Marginal, Tile, with_costs
+from measureformer.transport._stages import Flow, kernel_stage, ott_stage, regions_of, strip_stage
 
 _LARGE_PAIRS = 2**17  # from here on, passes over the matrix outweigh every fixed cost
 _SHRINK = 0.3, 0.7  # the range of factors by which ε falls
 _CACHED_PAIRS = 2**22  # beyond this, stages slow down more than the sparse simplex does
 _MAX_STAGES = 200
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """What is static about a run."""
-
-    ott: bool  # whether to use ott-jax even where the kernel could be stored
-    backed: bool  # whether the exact solver takes over, so that it pays to give up early
-    weight_eps: float
-    placement: Placement
 
 
 class _State(NamedTuple):
@@ -45,32 +32,47 @@ class _State(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def bracket(
-    options: Options, x: Atoms, y: Atoms, position_cost: jax.Array, rtol: jax.Array
-) -> tuple[Bracket, jax.Array]:
-    """The bracket, and the last potential on y, from which the exact solver can go on."""
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters
+) -> tuple[Bracket, jax.Array, jax.Array]:
+    """The bracket, whether it is as narrow as it need or can be, and the last potential on ν."""
+    position_cost, rtol, same_weights = parameters
 
     def solve(costs: Costs) -> Any:
-        margin, floor = _weight_margins(costs, options.weight_eps)
-        if not options.backed:
+        allowance = _allowance(costs, strategy.weight_eps, same_weights) + costs.flushed
+        floor = 3 * allowance
+        if not strategy.solves_exactly:
             floor += 8 * costs.sweep_error * _typical_reach(costs)
 
         def closed(lower: jax.Array, upper: jax.Array) -> jax.Array:
             return jnp.isfinite(upper) & ((upper - lower <= rtol * upper) | (upper <= floor))
 
+        def finished(lower: jax.Array, upper: jax.Array) -> jax.Array:
+            out_of_reach = 2 * allowance > rtol * upper
+            return closed(lower + jnp.where(out_of_reach, 2 * allowance, 0), upper)
+
         lower, upper, g = _by_pairing(costs)
-        settled = closed(lower, upper) | (options.backed & (upper < 2 * lower))
-        anneal = functools.partial(_anneal, costs, options, margin, rtol, closed)
+        lower, upper = jnp.maximum(lower - allowance, 0), upper + allowance
+        settled = finished(lower, upper) | (strategy.solves_exactly & (upper < 2 * lower))
+        anneal = functools.partial(_anneal, costs, strategy, allowance, rtol, finished)
         lower, upper, g = jax.lax.cond(settled, lambda *known: known, anneal, lower, upper, g)
 
         valid = jnp.isfinite(sum(costs.total(s.mass * s.reach)[0] for s in (costs.x, costs.y)))
         valid &= position_cost >= 0
-        bounds = [jnp.where(valid, costs.unit * bound, jnp.nan) for bound in (lower, upper)]
-        converged = closed(lower, upper) & jnp.isfinite(bounds[1])
-        result = Bracket(*bounds, bounds[0] / 2 + bounds[1] / 2, converged)  # type: ignore
-        return result, (None, costs.unit * g)
+        bounds = [jnp.where(valid, bound, jnp.nan) for bound in _unscaled(costs, lower, upper)]
+        finite = jnp.isfinite(bounds[1])
+        result = Bracket(*bounds, closed(lower, upper) & finite)  # type: ignore[call-arg]
+        return (result, finished(lower, upper) & finite), (None, costs.unit * g)
 
-    result, (_, potential) = with_costs(solve, x, y, position_cost, options.placement)
-    return result, potential
+    (result, final), (_, potential) = with_costs(solve, mu, nu, position_cost)
+    return result, final, potential
+
+
+def _unscaled(costs: Costs, lower: jax.Array, upper: jax.Array) -> tuple[jax.Array, ...]:
+    """The bounds and their midpoint in the caller's unit, where they may overflow or be flushed."""
+    info = jnp.finfo(costs.dtype)
+    middle = costs.unit * (lower / 2 + upper / 2)
+    lower = jnp.minimum(costs.unit * lower, info.max)
+    return lower, jnp.where(upper > 0, jnp.maximum(costs.unit * upper, info.tiny), 0), middle
 
 
 def _by_pairing(costs: Costs) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -83,13 +85,8 @@ def _by_pairing(costs: Costs) -> tuple[jax.Array, jax.Array, jax.Array]:
     unknown = zero, zero + jnp.inf, jnp.zeros_like(y.mass)
     if len(x.mass) != len(y.mass):
         return unknown
-    steps = y.points - x.points
-    lengths = jnp.linalg.norm(steps, axis=1)
-    if x.sites.positions is not None and y.sites.positions is not None:
-        shifts = (y.sites.positions - x.sites.positions).astype(costs.dtype)
-        lengths += costs.position_cost * jnp.linalg.norm(shifts, axis=1)
+    steps, lengths = y.points - x.points, _moves(costs)
     length, reach = costs.total(x.mass * lengths, x.mass * x.reach)
-    differ = _sums.largest(x.log_weights != y.log_weights, costs.axis_name)
 
     def visit(tile: Tile, name: jax.Array, other: Any) -> tuple[jax.Array, None]:
         names, g = other
@@ -105,24 +102,48 @@ def _by_pairing(costs: Costs) -> tuple[jax.Array, jax.Array, jax.Array]:
         error = costs.sum_error + costs.relative_error
         drift = jnp.linalg.norm(_sums.total(x.mass[None] * steps.T, costs.axis_name))
         lower = jnp.maximum(_dual_value(costs, f, g), drift - 2 * error * length)
-        moved = _sums.largest((steps != 0).any(1) | (lengths > 0), costs.axis_name)
+        moved = _differ(
+            costs, (x.points, x.coordinates.positions), (y.points, y.coordinates.positions)
+        )
         return lower, length * (1 + error) + moved * costs.underflow, g
 
-    return jax.lax.cond(~differ & (length <= reach / 4), bounds, lambda: unknown)
+    paired = ~_differ(costs, x.log_weights, y.log_weights) & (length <= reach / 4)
+    return jax.lax.cond(paired, bounds, lambda: unknown)
+
+
+def _moves(costs: Costs) -> jax.Array:
+    """The cost of moving each atom to its namesake."""
+    x, y = costs.x, costs.y
+    lengths = jnp.linalg.norm(y.points - x.points, axis=1)
+    if x.coordinates.positions is None or y.coordinates.positions is None:
+        return lengths
+    shifts = (y.coordinates.positions - x.coordinates.positions).astype(costs.dtype)
+    return lengths + costs.position_cost * jnp.linalg.norm(shifts, axis=1)
+
+
+def _differ(costs: Costs, one: Any, other: Any) -> jax.Array:
+    """Whether two pytrees of arrays differ anywhere, on any device."""
+    found = jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), one, other))
+    return _sums.largest(jnp.stack(found), costs.axis_name)
 
 
 def _anneal(
-    costs: Costs, options: Options, margin: jax.Array, rtol: jax.Array, closed: Any, *known: Any
+    costs: Costs,
+    strategy: Strategy,
+    allowance: jax.Array,
+    rtol: jax.Array,
+    finished: Callable,
+    *known: Any,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Lowers ε whenever blur, and not the plan's marginals, is most of the bracket's width."""
     costs = costs.stored()
-    stage, first = _stage_for(costs, options)
-    progress, patience = (0.7, 2) if options.backed else (0.97, 12)
+    stage, first = _stage_for(costs, strategy)
+    progress, patience = (0.7, 2) if strategy.solves_exactly else (0.97, 12)
 
     budget = 6 if len(costs.x.mass) * len(costs.y.mass) < _CACHED_PAIRS else 5
 
     def tighten(lower: Any, upper: Any, dual: Any, primal: Any) -> tuple[jax.Array, jax.Array]:
-        return jnp.fmax(lower, dual - margin), jnp.fmin(upper, primal + margin)
+        return jnp.fmax(lower, dual - allowance), jnp.fmin(upper, primal + allowance)
 
     f = costs.transform(jnp.zeros_like(costs.y.mass), 1)
     g = costs.transform(f, 0)
@@ -134,11 +155,11 @@ def _anneal(
 
     def unfinished(state: _State) -> jax.Array:
         hopeful = (state.stalls < patience) & (state.stages < _MAX_STAGES)
-        if options.backed and _is_large(costs):
+        if strategy.solves_exactly and _is_large(costs):
             # A stage narrows the bracket about threefold: hand over unless that will soon do.
             left = budget - state.stages
             hopeful &= (left > 2) | (state.upper - state.lower < rtol * state.upper * 3.0**left)
-        return hopeful & jnp.isfinite(state.upper) & ~closed(state.lower, state.upper)
+        return hopeful & jnp.isfinite(state.upper) & ~finished(state.lower, state.upper)
 
     def advance(state: _State) -> _State:
         g, flow = stage(costs, state.f, state.g, state.epsilon, spread)
@@ -166,9 +187,9 @@ def _anneal(
     return state.lower, state.upper, state.g
 
 
-def _stage_for(costs: Costs, options: Options) -> tuple[Callable, float]:
+def _stage_for(costs: Costs, strategy: Strategy) -> tuple[Callable, float]:
     """The iteration, and its first ε over the costs' spread. With less, mass gets stranded."""
-    if options.ott or costs.axis_name is not None:
+    if strategy.method == "sinkhorn" or costs.axis_name is not None:
         return ott_stage, 0.07
     if costs.streamed:
         return strip_stage, 0.05
@@ -208,24 +229,30 @@ def _primal_value(costs: Costs, flow: Flow) -> jax.Array:
     return value * (1 + costs.sweep_error + costs.relative_error) + costs.underflow
 
 
-def _weight_margins(costs: Costs, eps: float) -> tuple[jax.Array, jax.Array]:
-    """The widening for the weights' rounding, and the distance that it alone could explain."""
+def _allowance(costs: Costs, eps: float, same_weights: jax.Array) -> jax.Array:
+    """How far W1 for the weights as written can be from W1 for the stored ones."""
+    x, y = costs.x, costs.y
 
-    def of(side: Side, other: Side) -> jax.Array:
+    def total(terms: jax.Array) -> jax.Array:
+        return costs.total(terms)[0]
+
+    def of(side: Marginal, reach: jax.Array) -> jax.Array:
         real = side.mass > 0
-        log_weights = jnp.where(real, side.log_weights, 0)
-        # Equal weights were rounded alike, within a measure or across the two.
+        log_weights = jnp.where(real, jnp.maximum(side.log_weights, -1e3), 0)
         heaviest = _sums.largest(side.log_weights, costs.axis_name)
-        rounded = real & _sums.largest(real & (log_weights != heaviest), costs.axis_name)
-        if len(side.mass) == len(other.mass):
-            rounded &= side.log_weights != other.log_weights
-        mass, total = jnp.where(rounded, side.mass, 0), lambda terms: costs.total(terms)[0]
-        return jnp.stack(
-            weight_margin(mass, jnp.maximum(log_weights, -1e3), side.reach, eps, total)
-        )
+        # Only equal weights are stored as equal throughout, and they are then exact.
+        rounded = _sums.largest(real & (log_weights != heaviest), costs.axis_name)
+        allowance = weight_allowance(side.mass, log_weights, reach, eps, total)
+        return jnp.where(rounded, allowance + costs.underflow, 0)
 
-    likely, worst = of(costs.x, costs.y) + of(costs.y, costs.x)
-    return likely, likely + 2 * worst
+    apart = of(x, x.reach) + of(y, y.reach)
+    if len(x.mass) != len(y.mass):
+        return apart
+    moved = _differ(costs, (x.points, x.coordinates.positions), (y.points, y.coordinates.positions))
+    alike = jnp.where(moved, jnp.minimum(of(x, _moves(costs)), apart), 0)
+    return jnp.where(
+        (same_weights > 0) & ~_differ(costs, x.log_weights, y.log_weights), alike, apart
+    )
 
 
 def _typical_reach(costs: Costs) -> jax.Array:

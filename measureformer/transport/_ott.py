@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from measureformer.transport._costs import Costs
-from measureformer.transport._stages import STEP_RANGE
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "JAXopt is no longer maintained", DeprecationWarning)
@@ -21,9 +20,9 @@ with warnings.catch_warnings():
 class _SweptGeometry(Geometry):
     """A geometry whose soft minima are sweeps of `Costs`, with a guarded over-relaxation."""
 
-    def __init__(self, costs: Costs, epsilon: Any, factor: Any) -> None:
+    def __init__(self, costs: Costs, epsilon: Any, factor: Any, limits: Any) -> None:
         super().__init__(epsilon=epsilon)
-        self.costs, self.factor = costs, factor
+        self.costs, self.factor, self.limits = costs, factor, limits
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -41,19 +40,26 @@ class _SweptGeometry(Geometry):
     ) -> jax.Array:
         new = super().update_potential(f, g, log_marginal, iteration, axis)
         change = jnp.where(jnp.isfinite(new), new - (f if axis == 1 else g), 0)
-        least, most = (self.epsilon * math.log(limit) for limit in STEP_RANGE)
+        least, most = (self.epsilon * math.log(limit) for limit in self.limits)
         return new + (self.factor - 1) * jnp.clip(change, least, most)
 
-    def tree_flatten(self) -> tuple[Any, None]:
-        return (self.costs, self._epsilon_init, self.factor), None
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.costs, self._epsilon_init, self.factor), self.limits
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "_SweptGeometry":
-        return cls(*children)
+    def tree_unflatten(cls, limits: Any, children: Any) -> "_SweptGeometry":
+        return cls(*children, limits)  # type: ignore[call-arg]
 
 
 def step(
-    costs: Costs, f: jax.Array, g: jax.Array, epsilon: Any, factor: Any, *, parallel: bool = False
+    costs: Costs,
+    f: jax.Array,
+    g: jax.Array,
+    epsilon: Any,
+    factor: Any = 1.0,
+    limits: tuple[float, float] = (1.0, 1.0),
+    *,
+    parallel: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """One iteration. Callers decide when to stop: ott's own test is blind to distances.
 
@@ -63,6 +69,7 @@ def step(
         g: See `f`. Both must be finite, and are returned as 0 at padding.
         epsilon: The regularisation.
         factor: Of over-relaxation.
+        limits: The range within which a change of scaling is over-relaxed.
         parallel: Whether both updates start from the given potentials.
     """
     a, b = costs.x.mass, costs.y.mass
@@ -70,7 +77,7 @@ def step(
     solver = Sinkhorn(
         min_iterations=1, max_iterations=1, inner_iterations=1, parallel_dual_updates=parallel
     )
-    problem = LinearProblem(_SweptGeometry(costs, epsilon, factor), a, b)
+    problem = LinearProblem(_SweptGeometry(costs, epsilon, factor, limits), a, b)
     with jax.numpy_rank_promotion("allow"):  # ott relies on it
         solution = solver(problem, init=(f + log_a, g + log_b))
     return jnp.where(a > 0, solution.f - log_a, 0), jnp.where(b > 0, solution.g - log_b, 0)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from measureformer.transport._problem import EPS, LONG_EPS, Plan, Problem
+from measureformer.transport._cloud_pair import EPS, LONG_EPS, CloudPair
 
 MAX_PAIRS = 2**28  # 16,384 atoms a side
 
@@ -20,12 +20,20 @@ _DUST = 1e-14  # a flow below this is the solver's rounding
 _COST_RANGE = 2.0**10  # costs this far above any that the plan uses can be capped
 
 
+class SparsePlan(NamedTuple):
+    """A coupling in which `mass[k]` goes from atom `rows[k]` to atom `columns[k]`."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    mass: np.ndarray
+
+
 class Solution(NamedTuple):
     """Bounds on the optimal cost, with the plan and the target's potential behind them."""
 
     lower: float
     upper: float
-    plan: Plan
+    plan: SparsePlan
     potential: np.ndarray
 
     def meets(self, rtol: float) -> bool:
@@ -46,53 +54,53 @@ def check_size(n: int, m: int) -> None:
         )
 
 
-def solve(problem: Problem, rtol: float, potential: np.ndarray | None = None) -> Solution:
+def solve(pair: CloudPair, rtol: float, potential: np.ndarray | None = None) -> Solution:
     """Brackets the optimal cost to `rtol`, or as closely as float64 allows.
 
     Args:
-        problem: Normalised and rescaled.
+        pair: Rescaled.
         rtol: The relative width at which to stop.
         potential: A guess at the target's potential, used to choose the first edges.
     """
-    check_size(problem.source.size, problem.target.size)
-    if problem.pairs <= _DENSE_PAIRS or min(problem.source.size, problem.target.size) <= 64:
-        return _refine(problem, rtol, None, None)
+    n, m = map(len, pair.clouds)
+    check_size(n, m)
+    if n * m <= _DENSE_PAIRS or min(n, m) <= 64:
+        return _refine(pair, rtol, None, None)
 
     # In random order, any run of atoms is a fair sample: see `price` and `_coarse_potential`.
     generator = np.random.default_rng(0)
-    rows = generator.permutation(problem.source.size)
-    columns = generator.permutation(problem.target.size)
-    shuffled = problem.between(problem.source.take(rows), problem.target.take(columns))
+    rows, columns = generator.permutation(n), generator.permutation(m)
+    shuffled = pair.between(pair.source.take(rows), pair.target.take(columns))
     guess = _coarse_potential(shuffled) if potential is None else potential[columns]
-    stairs = staircase(shuffled.source.mass, shuffled.target.mass)  # makes the edges feasible
+    stairs = staircase(shuffled.source.masses, shuffled.target.masses)  # makes the edges feasible
     f, g, proposed = _proposals(shuffled, guess)
     edges = _union(stairs.rows * len(columns) + stairs.columns, proposed)
     known = Solution(dual_value(shuffled, f, g), np.inf, stairs, g)
     lower, upper, plan, potential = _refine(shuffled, rtol, edges, known)
-    plan = Plan(rows[plan.rows], columns[plan.columns], plan.mass)
+    plan = SparsePlan(rows[plan.rows], columns[plan.columns], plan.mass)
     return Solution(lower, upper, plan, potential[np.argsort(columns)])
 
 
-def staircase(a: np.ndarray, b: np.ndarray) -> Plan:
+def staircase(a: np.ndarray, b: np.ndarray) -> SparsePlan:
     """The plan that matches two lists of masses in order: a path of n + m - 1 edges."""
     breaks = np.concatenate([np.cumsum(a)[:-1], np.cumsum(b)[:-1]])
     order = np.argsort(breaks, kind="stable")
     rows = np.concatenate([[0], np.cumsum(order < len(a) - 1)])
     mass = np.diff(np.concatenate([[0], np.minimum(breaks[order], 1), [1]]))
-    return Plan(rows, np.arange(len(rows)) - rows, mass)
+    return SparsePlan(rows, np.arange(len(rows)) - rows, mass)
 
 
-def price(problem: Problem, potential: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def price(pair: CloudPair, potential: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The c-transform f_i = min_j (c_ij - g_j), and a few columns that come near each minimum.
 
     The columns are the winners of equal runs, which costs far less than a partial sort.
     """
-    size = problem.target.size
+    size = len(pair.target)
     width = -(-size // _CANDIDATES)
     starts = np.arange(0, size, width)
-    transform = np.empty(problem.source.size)
-    winners = np.empty((problem.source.size, len(starts)), np.intp)
-    for rows, costs in problem.cost_blocks():
+    transform = np.empty(len(pair.source))
+    winners = np.empty((len(pair.source), len(starts)), np.intp)
+    for rows, costs in pair.cost_blocks():
         slack = np.full((len(costs), len(starts) * width), np.inf)
         np.subtract(costs, potential, out=slack[:, :size])
         winners[rows] = starts + slack.reshape(len(costs), -1, width).argmin(axis=2)
@@ -100,64 +108,68 @@ def price(problem: Problem, potential: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return transform, winners
 
 
-def dual_value(problem: Problem, f: np.ndarray, g: np.ndarray) -> float:
+def dual_value(pair: CloudPair, f: np.ndarray, g: np.ndarray) -> float:
     """A lower bound on the optimal cost, given that one potential is the other's c-transform."""
-    a, b = problem.source.mass, problem.target.mass
+    a, b = pair.source.masses, pair.target.masses
     size = (a * np.abs(f)).sum() + (b * np.abs(g)).sum()
     value = (a * f).sum() + (b * g).sum() - (EPS / 2 + 32 * LONG_EPS) * size
-    return max(0.0, float(value) * (1 - problem.rounding))
+    return max(0.0, float(value) * (1 - pair.rounding))
 
 
-def primal_value(problem: Problem, plan: Plan) -> float:
+def primal_value(pair: CloudPair, plan: SparsePlan) -> float:
     """An upper bound on the optimal cost, from a plan whose marginals may be off."""
-    sides = (plan.rows, problem.source), (plan.columns, problem.target)
+    sides = (plan.rows, pair.source), (plan.columns, pair.target)
     mass = np.maximum(plan.mass, 0).astype(np.longdouble)
-    for atoms, side in sides:
-        sent = _totals(atoms, mass, side.size)
-        mass *= (side.mass / np.maximum(sent, side.mass))[atoms]
-    value = (mass * problem.costs_along(plan.rows, plan.columns)).sum()
-    for atoms, side in sides:  # what is left over may be coupled in any way
-        value += (np.abs(side.mass - _totals(atoms, mass, side.size)) * problem.reach(side)).sum()
-    return float(value) * (1 + problem.rounding)
+    for atoms, cloud in sides:
+        sent = totals(atoms, mass, len(cloud))
+        mass *= (cloud.masses / np.maximum(sent, cloud.masses))[atoms]
+    value = (mass * pair.costs_along(plan.rows, plan.columns)).sum()
+    left = [cloud.masses - totals(atoms, mass, len(cloud)) for atoms, cloud in sides]
+    # What is left over may be coupled in any way. The two totals are 1 only within rounding.
+    imbalance = abs(left[0].sum() - left[1].sum()) * pair.target.masses
+    value += np.abs(left[0]) @ pair.reach(pair.source)
+    value += (np.abs(left[1]) + imbalance) @ pair.reach(pair.target)
+    return float(value) * (1 + pair.rounding)
 
 
-def _totals(atoms: np.ndarray, mass: np.ndarray, size: int) -> np.ndarray:
-    totals = np.zeros(size, np.longdouble)
-    np.add.at(totals, atoms, mass)
-    return totals
+def totals(atoms: np.ndarray, mass: np.ndarray, size: int) -> np.ndarray:
+    """The sum of the masses at each of `size` atoms, in extended precision."""
+    sums = np.zeros(size, np.longdouble)
+    np.add.at(sums, atoms, mass)
+    return sums
 
 
 def _refine(
-    problem: Problem, rtol: float, edges: np.ndarray | None, best: Solution | None
+    pair: CloudPair, rtol: float, edges: np.ndarray | None, best: Solution | None
 ) -> Solution:
     """Solves on `edges` (None for all), adding edges or capping costs until the bounds meet."""
     cap = np.inf
     for _ in range(_ROUNDS):
-        plan, g = _network_simplex(problem, edges, cap)
-        upper = primal_value(problem, plan)
+        plan, g = _network_simplex(pair, edges, cap)
+        upper = primal_value(pair, plan)
         if best is not None:
             best = best.best_with(Solution(0.0, upper, plan, g))
             if best.meets(rtol):
                 break
-        f, winners = price(problem, g)
-        solution = Solution(dual_value(problem, f, g), upper, plan, g)
+        f, winners = price(pair, g)
+        solution = Solution(dual_value(pair, f, g), upper, plan, g)
         best = solution if best is None else best.best_with(solution)
         if best.meets(rtol):
             break
-        if edges is not None and len(_union(edges, _tightest(problem, g, winners))) > len(edges):
-            f, g, proposed = _proposals(problem, g, (f, winners))
-            best = best.best_with(Solution(dual_value(problem, f, g), upper, plan, g))
+        if edges is not None and len(_union(edges, _tightest(pair, g, winners))) > len(edges):
+            f, g, proposed = _proposals(pair, g, (f, winners))
+            best = best.best_with(Solution(dual_value(pair, f, g), upper, plan, g))
             if best.meets(rtol):
                 break
             edges = _union(edges, proposed)
             continue
         # Only rounding is left: the solver's is relative to the largest cost, used or not.
-        plan, g = _polished(problem, plan, f, g)
-        lower = dual_value(problem, price(problem, g)[0], g)
-        best = best.best_with(Solution(lower, primal_value(problem, plan), plan, g))
-        used = problem.costs_along(plan.rows, plan.columns)[plan.mass > _DUST]
+        plan, g = _polished(pair, plan, f, g)
+        lower = dual_value(pair, price(pair, g)[0], g)
+        best = best.best_with(Solution(lower, primal_value(pair, plan), plan, g))
+        used = pair.costs_along(plan.rows, plan.columns)[plan.mass > _DUST]
         tighter = _COST_RANGE * used.max(initial=0.0)
-        largest = problem.reach(problem.source).max() + problem.reach(problem.target).max()
+        largest = pair.reach(pair.source).max() + pair.reach(pair.target).max()
         if best.meets(rtol) or not 0 < tighter < min(cap, largest) / 2:
             break
         cap = tighter
@@ -166,15 +178,15 @@ def _refine(
 
 
 def _polished(
-    problem: Problem, plan: Plan, f: np.ndarray, g: np.ndarray
-) -> tuple[Plan, np.ndarray]:
+    pair: CloudPair, plan: SparsePlan, f: np.ndarray, g: np.ndarray
+) -> tuple[SparsePlan, np.ndarray]:
     """The plan's flows and the target's potential, worked out afresh in extended precision.
 
     The plan's edges form a forest. A leaf's one edge must carry all that the leaf still holds,
     and the potentials at its ends must add up to its cost.
     """
-    ends = np.stack([plan.rows, problem.source.size + plan.columns], axis=1)
-    held = np.concatenate([problem.source.mass, problem.target.mass])
+    ends = np.stack([plan.rows, len(pair.source) + plan.columns], axis=1)
+    held = np.concatenate([pair.source.masses, pair.target.masses])
     degree = np.bincount(ends.ravel(), minlength=len(held))
     edge_sum = np.zeros(len(held), np.intp)  # at a leaf, this is the number of its edge
     np.add.at(edge_sum, ends.ravel(), np.arange(len(ends)).repeat(2))
@@ -192,7 +204,7 @@ def _polished(
             leaves.append(other)
             removed.append((leaf, edge, other))
 
-    costs = problem.costs_along(plan.rows, plan.columns)
+    costs = pair.costs_along(plan.rows, plan.columns)
     potentials = np.concatenate([f, g]).astype(np.longdouble)
     for leaf, edge, other in reversed(removed):
         potentials[leaf] = costs[edge] - potentials[other]
@@ -206,59 +218,57 @@ def _union(edges: np.ndarray, more: np.ndarray) -> np.ndarray:
     return merged[np.diff(merged, prepend=-1) > 0]
 
 
-def _tightest(problem: Problem, g: np.ndarray, winners: np.ndarray) -> np.ndarray:
+def _tightest(pair: CloudPair, g: np.ndarray, winners: np.ndarray) -> np.ndarray:
     """The edge that attains each row's c-transform."""
     rows = np.arange(len(winners))
-    costs = problem.costs_along(rows.repeat(winners.shape[1]), winners.ravel())
+    costs = pair.costs_along(rows.repeat(winners.shape[1]), winners.ravel())
     slack = costs.reshape(winners.shape) - g[winners]
-    return rows * problem.target.size + winners[rows, slack.argmin(axis=1)]
+    return rows * len(pair.target) + winners[rows, slack.argmin(axis=1)]
 
 
 def _proposals(
-    problem: Problem, g: np.ndarray, priced: tuple[np.ndarray, np.ndarray] | None = None
+    pair: CloudPair, g: np.ndarray, priced: tuple[np.ndarray, np.ndarray] | None = None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Feasible potentials made from `g`, and the edges that are nearly tight for them."""
-    n, m = problem.source.size, problem.target.size
-    f, columns = priced or price(problem, g)
-    g, rows = price(problem.reversed(), f)
+    n, m = map(len, pair.clouds)
+    f, columns = priced or price(pair, g)
+    g, rows = price(pair.reversed(), f)
     by_row = np.arange(n)[:, None] * m + columns
     by_column = rows * m + np.arange(m)[:, None]
     return f, g, np.concatenate([by_row.ravel(), by_column.ravel()])
 
 
-def _coarse_potential(problem: Problem) -> np.ndarray:
+def _coarse_potential(pair: CloudPair) -> np.ndarray:
     """The target's potential, extended from a rough solution for a quarter of the atoms."""
-    source, target = (
-        side.take(slice(side.size // 4)).normalised() for side in (problem.source, problem.target)
-    )
-    coarse = problem.between(source, target)
+    source, target = (cloud.take(slice(len(cloud) // 4)) for cloud in pair.clouds)
+    coarse = pair.between(source, target)
     f, _ = price(coarse, solve(coarse, 1e-2).potential)
-    return price(problem.between(problem.target, source), f)[0]
+    return price(pair.between(pair.target, source), f)[0]
 
 
 def _network_simplex(
-    problem: Problem, edges: np.ndarray | None, cap: float
-) -> tuple[Plan, np.ndarray]:
+    pair: CloudPair, edges: np.ndarray | None, cap: float
+) -> tuple[SparsePlan, np.ndarray]:
     """POT's plan and target potential. Edge i·m + j joins source i to target j."""
     import ot
     from scipy.sparse import coo_array
 
     if edges is None:
-        costs = np.concatenate([block for _, block in problem.cost_blocks()])
+        costs = np.concatenate([block for _, block in pair.cost_blocks()])
     else:
-        ends = np.divmod(edges, problem.target.size)
-        costs = problem.costs_along(*ends)
+        ends = np.divmod(edges, len(pair.target))
+        costs = pair.costs_along(*ends)
     np.minimum(costs, cap, out=costs)
     unit = costs.max() or 1.0  # the solver's tolerances are absolute
     costs /= unit
     if edges is not None:
-        costs = coo_array((costs, ends), shape=(problem.source.size, problem.target.size))
+        costs = coo_array((costs, ends), shape=(len(pair.source), len(pair.target)))
 
-    a, b = problem.source.mass.astype(np.float64), problem.target.mass.astype(np.float64)
+    a, b = pair.source.masses.astype(np.float64), pair.target.masses.astype(np.float64)
     flows, log = ot.emd(a, b, costs, numItermax=2**40, log=True, check_marginals=False)
     if edges is None:
         used = np.flatnonzero(flows > 0)
-        plan = Plan(*np.divmod(used, len(b)), flows.ravel()[used])
+        plan = SparsePlan(*np.divmod(used, len(b)), flows.ravel()[used])
     else:
-        plan = Plan(flows.row.astype(np.intp), flows.col.astype(np.intp), flows.data)
+        plan = SparsePlan(flows.row.astype(np.intp), flows.col.astype(np.intp), flows.data)
     return plan, unit * log["v"]

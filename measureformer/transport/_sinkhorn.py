@@ -1,6 +1,5 @@
 """The debiased Sinkhorn divergence, as a loss."""
 
-import functools
 from typing import Any, Literal, NamedTuple, overload
 
 import jax
@@ -10,15 +9,8 @@ from measureformer.core import Measure
 from measureformer.core._numbers import require_positive
 from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport import _sums
-from measureformer.transport._atoms import (
-    BAD_POINT,
-    Atoms,
-    atoms_of,
-    cast,
-    working_dtype,
-)
-from measureformer.transport._costs import Costs, Tile
-from measureformer.transport._layout import Placement, placement_of, with_costs
+from measureformer.transport._costs import Costs, Tile, with_costs
+from measureformer.transport._measures import BAD_POINT, cast, checked, working_dtype
 from measureformer.transport._stages import ott_iterations
 
 _EPSILON_SCALE = 0.05  # ott-jax's default, of the costs' standard deviation
@@ -68,37 +60,37 @@ def sinkhorn(mu: Measure, nu: Measure, *, epsilon: Any = None, with_converged: b
         >>> print(sinkhorn(mf.Measure([[0, 0]]), mf.Measure([[3, 4]])).round(3))
         5.0
     """
-    x, y = atoms_of(mu, nu, 0.0)
-    dtype = working_dtype(x, y)
+    mu, nu = checked(mu, nu, 0.0)
+    dtype = working_dtype(mu, nu)
     if epsilon is not None:
         require_positive(epsilon=epsilon)
         epsilon = jnp.asarray(epsilon, dtype)
-    value, converged = _compiled(placement_of(mu, nu), cast(x, dtype), cast(y, dtype), epsilon)
+    value, converged = _compiled(cast(mu, dtype), cast(nu, dtype), epsilon)
     if is_concrete(value) and jnp.isnan(value):
         raise ValueError(BAD_POINT)
     return (value, converged) if with_converged else value
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _divergence(placement: Placement, x: Atoms, y: Atoms, epsilon: Any) -> Any:
-    (value, converged, _), _ = _solve(placement, x, y, epsilon)  # XLA drops the derivatives
+@jax.custom_jvp
+def _divergence(x: Measure, y: Measure, epsilon: Any) -> Any:
+    (value, converged, _), _ = _solve(x, y, epsilon)  # XLA drops the derivatives
     return value, converged
 
 
 @_divergence.defjvp
-def _divergence_jvp(placement: Placement, primals: Any, tangents: Any) -> Any:
-    (value, converged, entropy), gradients = _solve(placement, *primals)
+def _divergence_jvp(primals: Any, tangents: Any) -> Any:
+    (value, converged, entropy), gradients = _solve(*primals)
     rate = 0 if primals[2] is None else entropy * tangents[2]
     for (in_points, in_log_weights), change in zip(gradients, tangents[:2], strict=True):
         rate += jnp.sum(in_points * change.points) + jnp.sum(in_log_weights * change.log_weights)
     return (value, converged), (rate, jnp.zeros((), jax.dtypes.float0))
 
 
-_compiled = jax.jit(_divergence, static_argnums=0)
+_compiled = jax.jit(_divergence)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _solve(placement: Placement, x: Atoms, y: Atoms, epsilon: Any) -> Any:
+@jax.custom_jvp
+def _solve(x: Measure, y: Measure, epsilon: Any) -> Any:
     """(value, converged, derivative in ε), and each side's gradient in points and log-weights."""
 
     def solve(costs: Costs) -> Any:
@@ -123,7 +115,7 @@ def _solve(placement: Placement, x: Atoms, y: Atoms, epsilon: Any) -> Any:
             )
         return (costs.unit * jnp.maximum(value, 0), converged, entropy), tuple(gradients)
 
-    return with_costs(solve, x, y, jnp.zeros((), x.points.dtype), placement, subtract=True)
+    return with_costs(solve, x, y, jnp.zeros((), x.points.dtype), subtract=True)
 
 
 @_solve.defjvp
@@ -155,7 +147,7 @@ def _self_term(costs: Costs, epsilon: jax.Array) -> _Term:
 
     def advance(state: Any) -> Any:
         f, _, steps = state
-        step = (_ott.step(costs, f, f, epsilon, 1.0, parallel=True)[0] - f) / 2
+        step = (_ott.step(costs, f, f, epsilon, parallel=True)[0] - f) / 2
         return f + step, _sums.largest(jnp.abs(step), costs.axis_name), steps + 1
 
     start = jnp.zeros_like(costs.x.mass), jnp.full((), jnp.inf, costs.dtype), 0

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Measure
+from measureformer.core import Measure, near_origin, power_of_two
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._pytree import is_concrete, keeps_float64
-from measureformer.transport._atoms import BAD_POINT, Atoms, atoms_of, cast, working_dtype
+from measureformer.transport._measures import BAD_POINT, cast, checked, working_dtype
 
 _BATCH = 16  # directions sorted at a time
 
@@ -34,32 +34,33 @@ def sliced_w1(key: jax.Array, mu: Measure, nu: Measure, *, directions: int = 128
         2.0
     """
     require_sizes(directions=directions)
-    x, y = atoms_of(mu, nu, 0.0)
-    dtype = working_dtype(x, y)
-    value = _sliced(key, cast(x, dtype), cast(y, dtype), int(directions))
+    mu, nu = checked(mu, nu, 0.0)
+    dtype = working_dtype(mu, nu)
+    value = _sliced(key, cast(mu, dtype), cast(nu, dtype), int(directions))
     if is_concrete(value) and not np.isfinite(value):
         raise ValueError(BAD_POINT)
     return value
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _sliced(key: jax.Array, x: Atoms, y: Atoms, directions: int) -> jax.Array:
-    signed = jnp.concatenate([jnp.exp(x.log_weights), -jnp.exp(y.log_weights)])
-    points = jnp.concatenate([x.points, y.points])
-    # Centring on an atom keeps far clouds accurate, and parks the padding where it opens no gap.
-    centre = jax.lax.stop_gradient(x.points[jnp.argmax(x.log_weights)][None])
-    points = jnp.where(signed[:, None] == 0, 0, points - centre)
+def _sliced(key: jax.Array, x: Measure, y: Measure, directions: int) -> jax.Array:
+    # The stored weights sum to 1 only roughly, and the excess would be carried across the clouds.
+    a, b = (jax.nn.softmax(side.log_weights) for side in (x, y))
+    signed = jnp.concatenate([a, -b])
+    points = near_origin(jnp.concatenate([x.points, y.points]), signed != 0)
+    unit = power_of_two(jnp.abs(points).max())
+    points /= unit
 
     def along(line: jax.Array) -> jax.Array:
         spots = jnp.matmul(points, line / jnp.linalg.norm(line), precision="highest")
         spots, mass = jax.lax.sort((spots, signed), num_keys=1)
         # Each tail is summed from its own end, so that a wide gap there meets little rounding.
         from_left, from_right = jnp.cumsum(mass)[:-1], jax.lax.cumsum(mass, reverse=True)[1:]
-        excess = jnp.where(spots[:-1] < 0, from_left, from_right)
+        excess = jnp.where(jnp.cumsum(jnp.abs(mass))[:-1] < 1, from_left, from_right)
         return jnp.sum(jnp.abs(excess) * jnp.diff(spots))
 
     dim = points.shape[1]
     if dim == 1:
-        return along(jnp.ones(1, points.dtype))
+        return unit * along(jnp.ones(1, points.dtype))
     lines = jax.random.normal(key, (directions, dim), points.dtype)
-    return jax.lax.map(along, lines, batch_size=min(_BATCH, directions)).mean()
+    return unit * jax.lax.map(along, lines, batch_size=min(_BATCH, directions)).mean()

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from measureformer.transport._costs import Costs, Tile
-from measureformer.transport._regions import balance
+from measureformer.transport._costs import Costs, Marginal, Tile
 from measureformer.transport._sums import staged_sum
 
-STEP_RANGE = 1e-3, 3.0  # over-relaxing a change of scaling beyond these can diverge
+_STEP_RANGE = 1e-3, 3.0  # over-relaxing a change of scaling beyond these can diverge
 
 _FAST_STEPS, _DAMPING_STEPS = 24, 8
 _BANDS = 16
+_REGIONS = 16
+_NEWTON_STEPS = 8
+_STEP_LIMIT = 3.0  # in the logarithm of a region's scaling
 
 
 class Flow(NamedTuple):
@@ -48,7 +50,7 @@ def kernel_stage(
     u, v = jnp.ones_like(a), jnp.ones_like(b)
     if regions is not None:
         v = jax.lax.fori_loop(0, 2, lambda _, v: _inverse(fit(u, v, 1.0)[1]), v)
-        v = balance(kernel, a, b, v, regions)
+        v = _balance(kernel, a, b, v, regions)
     u, v, fitted = _scale(fit, u, v, epsilon / spread)
     rows, columns = a * u, b * jnp.minimum(v, fitted)  # no atom receives more than it holds
     flow = Flow(
@@ -97,13 +99,52 @@ def ott_iterations(
 
     def step(potentials: Any, factor: jax.Array) -> Any:
         f, g = potentials
-        return _ott.step(costs, f, g, epsilon, factor)
+        return _ott.step(costs, f, g, epsilon, factor, _STEP_RANGE)
 
     f = -costs.log_sum_exp(g + epsilon * jnp.log(costs.y.mass), epsilon, 1)
-    return iterate(step, (f, g), epsilon / spread)
+    return _iterate(step, (f, g), epsilon / spread)
 
 
-def iterate(step: Callable, state: Any, sharpness: jax.Array) -> Any:
+def regions_of(side: Marginal) -> jax.Array:
+    """[m, k] indicators of the regions around atoms that are each farthest from those before."""
+
+    def add(region: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        labels, nearest = state
+        landmark = side.points[jnp.argmax(nearest)]
+        squares = jnp.square(side.points - landmark[None]).sum(1)
+        return jnp.where(squares < nearest, region, labels), jnp.minimum(squares, nearest)
+
+    start = jnp.zeros(len(side.mass), int), jnp.full_like(side.mass, jnp.inf)
+    labels, _ = jax.lax.fori_loop(0, _REGIONS, add, start)
+    return jax.nn.one_hot(labels, _REGIONS, dtype=side.mass.dtype)
+
+
+def _balance(
+    kernel: jax.Array, a: jax.Array, b: jax.Array, v: jax.Array, regions: jax.Array
+) -> jax.Array:
+    """Rescales `v` region by region, so that each receives its mass once the rows are fitted.
+
+    Between clusters, or to an outlier, little mass moves, and so the potentials there creep by a
+    sliver of ε in each iteration. Newton's method on one offset per region gets there at once.
+    """
+    with jax.default_matmul_precision("highest"):
+        shares = kernel @ ((b * v)[:, None] * regions)
+        wanted = b @ regions
+
+        def newton(_: jax.Array, offsets: jax.Array) -> jax.Array:
+            split = shares * jnp.exp(offsets)[None]
+            split /= jnp.maximum(split.sum(1, keepdims=True), jnp.finfo(a.dtype).tiny)
+            lack = wanted - a @ split
+            links = ((a[:, None] * split).T @ split) * (1 - jnp.eye(_REGIONS, dtype=a.dtype))
+            # Damping by the residual bounds the step of a region that is all but cut off.
+            damping = jnp.abs(lack) / _STEP_LIMIT + 1e-6 * wanted + 1e-20
+            return offsets + jnp.linalg.solve(jnp.diag(links.sum(1) + damping) - links, lack)
+
+        offsets = jax.lax.fori_loop(0, _NEWTON_STEPS, newton, jnp.zeros_like(wanted))
+        return v * (regions @ jnp.exp(jnp.nan_to_num(offsets, posinf=0, neginf=0)))
+
+
+def _iterate(step: Callable, state: Any, sharpness: jax.Array) -> Any:
     """Runs `step(state, factor)` through the schedule; `sharpness` is ε over the costs' spread."""
     excess = jnp.clip(2 / (1 + 0.8 * jnp.sqrt(sharpness)) - 1, 0, 0.92)
     steps = _DAMPING_STEPS + jnp.minimum(2 / (1 - excess), _FAST_STEPS).astype(int)
@@ -128,7 +169,7 @@ def _scale(fit: Callable, u: jax.Array, v: jax.Array, sharpness: jax.Array) -> A
         u, supply = fit(u, v, factor)
         return u, v, _inverse(supply), True
 
-    return iterate(step, (u, v, v, False), sharpness)[:3]
+    return _iterate(step, (u, v, v, False), sharpness)[:3]
 
 
 def _flow(costs: Costs, f: jax.Array, g: jax.Array, epsilon: jax.Array) -> Flow:
@@ -167,4 +208,4 @@ def _inverse(sums: jax.Array) -> jax.Array:
 
 
 def _relax(old: jax.Array, new: jax.Array, factor: Any) -> jax.Array:
-    return new * jnp.exp((factor - 1) * jnp.log(jnp.clip(new / old, *STEP_RANGE)))
+    return new * jnp.exp((factor - 1) * jnp.log(jnp.clip(new / old, *_STEP_RANGE)))

@@ -1,6 +1,5 @@
 """`w1`: the choice of solver, and the derivative."""
 
-import dataclasses
 import functools
 from typing import Any, Literal
 
@@ -8,20 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Measure
+from measureformer.core import Measure, have_same_weights
 from measureformer.core._numbers import require_not_negative
 from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport import _host, _iterative, _simplex
-from measureformer.transport._atoms import (
+from measureformer.transport._bracket import Bracket, Parameters, Strategy
+from measureformer.transport._measures import (
     BAD_POINT,
-    Atoms,
-    atoms_of,
     bucketed,
     cast,
+    checked,
+    placement_of,
     working_dtype,
 )
-from measureformer.transport._bracket import Bracket
-from measureformer.transport._layout import Placement, placement_of
 
 METHODS = ("auto", "exact", "sinkhorn")
 
@@ -29,15 +27,6 @@ METHODS = ("auto", "exact", "sinkhorn")
 _TRACED_PAIRS = 2**13
 _EAGER_PAIRS, _EAGER_SIDE = 10**6, 512
 _ITERATIVE_RTOL = 1e-4  # iterating seldom closes a narrower bracket
-
-
-@dataclasses.dataclass(frozen=True)
-class _Ladder:
-    """The solvers to try, in order. At least one is present."""
-
-    iterative: _iterative.Options | None
-    exact: _host.Request | None
-    dtype: np.dtype
 
 
 @keeps_float64
@@ -53,6 +42,7 @@ def w1(
 
     The lower bound is the value of feasible Kantorovich potentials, the upper bound the cost of a
     feasible plan, and both are widened for rounding, so they hold even if a solver stops early.
+    They hold for the weights as they were written, although a `Measure` rounds their logarithms.
 
     It works under `jax.jit` and `jax.vmap`, where invalid input gives NaN. Its first derivative is
     that of the exact distance, and costs an exact solve on the host: to train, use `sinkhorn`.
@@ -77,93 +67,88 @@ def w1(
     if method not in METHODS:
         raise ValueError(f"Unknown method {method!r}; choose from {list(METHODS)}.")
     require_not_negative(rtol=rtol)
-    x, y = atoms_of(mu, nu, position_cost)
-    cost = 0.0 if position_cost is None else position_cost
-    arrays = jax.tree.leaves((x, y))
+    mu, nu = checked(mu, nu, position_cost)
+    parameters = Parameters(
+        0.0 if position_cost is None else position_cost, rtol, float(have_same_weights(mu, nu))
+    )
+    arrays = jax.tree.leaves((mu, nu))
     # Inside `jax.jit` even constants become tracers once they are touched.
-    eager = is_concrete(arrays, cost, rtol, jax.device_put(0.0))
+    eager = is_concrete(arrays, parameters, jax.device_put(0.0))
     eager = eager and all(getattr(array, "is_fully_addressable", True) for array in arrays)
-    ladder = _choose(method, x, y, rtol, placement_of(mu, nu), eager)
-    return (_eager if eager else _compiled)(ladder, x, y, cost, rtol)
+    strategy = _choose(method, mu, nu, rtol, eager)
+    return (_eager if eager else _compiled)(strategy, mu, nu, parameters)
 
 
-def _choose(
-    method: str, x: Atoms, y: Atoms, rtol: Any, placement: Placement, eager: bool
-) -> _Ladder:
-    n, m = len(x.points), len(y.points)
-    dtype = working_dtype(x, y)
-    weight_eps = max(float(jnp.finfo(side.log_weights.dtype).eps) for side in (x, y))
-    request = _host.Request(dtype, weight_eps, exact=method == "exact")
-    if method == "exact":
-        _check_size(x, y)
-        return _Ladder(None, request, dtype)
-
+def _choose(method: str, mu: Measure, nu: Measure, rtol: Any, eager: bool) -> Strategy:
+    n, m = len(mu.points), len(nu.points)
     # Compiled code on a mesh never gathers the atoms onto one host.
-    backed = method == "auto" and (eager or placement is None)
-    backed = backed and (_sortable(x) or n * m <= _simplex.MAX_PAIRS)
-    small = n * m < _EAGER_PAIRS or min(n, m) < _EAGER_SIDE if eager else n * m < _TRACED_PAIRS
-    if backed and (small or _sortable(x) or (is_concrete(rtol) and rtol < _ITERATIVE_RTOL)):
-        return _Ladder(None, request, dtype)
-    options = _iterative.Options(method == "sinkhorn", backed, weight_eps, placement)
-    return _Ladder(options, request if backed else None, dtype)
+    gathers = placement_of(mu, nu) is None or eager
+    if method == "auto" and gathers and (_sortable(mu) or n * m <= _simplex.MAX_PAIRS):
+        small = n * m < _EAGER_PAIRS or min(n, m) < _EAGER_SIDE if eager else n * m < _TRACED_PAIRS
+        narrow = is_concrete(rtol) and bool(rtol < _ITERATIVE_RTOL)
+        iterates, solves_exactly = not (small or narrow or _sortable(mu)), True
+    else:
+        iterates, solves_exactly = method != "exact", method == "exact"
+    if solves_exactly:
+        _check_size(mu, nu)
+    weight_eps = max(float(jnp.finfo(side.log_weights.dtype).eps) for side in (mu, nu))
+    return Strategy(method, eager, iterates, solves_exactly, working_dtype(mu, nu), weight_eps)
 
 
-def _sortable(x: Atoms) -> bool:
-    return x.points.shape[1] == 1 and x.positions is None
+def _sortable(mu: Measure) -> bool:
+    return mu.points.shape[1] == 1 and mu.positions is None
 
 
-def _check_size(x: Atoms, y: Atoms) -> None:
-    if not _sortable(x):
-        _simplex.check_size(len(x.points), len(y.points))
+def _check_size(mu: Measure, nu: Measure) -> None:
+    if not _sortable(mu):
+        _simplex.check_size(len(mu.points), len(nu.points))
 
 
-def _eager(ladder: _Ladder, x: Atoms, y: Atoms, position_cost: Any, rtol: Any) -> Bracket:
-    """Climbs the ladder in Python, so that the exact solver needs nothing compiled."""
+def _eager(strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters) -> Bracket:
+    """Goes from solver to solver in Python, so that the exact one needs nothing compiled."""
     potential = None
-    if ladder.iterative is not None:
-        sides = [side if ladder.iterative.placement else bucketed(side) for side in (x, y)]
-        numbers = np.asarray(position_cost, ladder.dtype), np.asarray(rtol, ladder.dtype)
-        result, potential = _iterative.bracket(
-            ladder.iterative, *(cast(side, ladder.dtype) for side in sides), *numbers
+    if strategy.iterates:
+        sides = (side if placement_of(mu, nu) else bucketed(side) for side in (mu, nu))
+        numbers = Parameters(*(np.asarray(number, strategy.dtype) for number in parameters))
+        result, _, potential = _iterative.bracket(
+            strategy, *(cast(side, strategy.dtype) for side in sides), numbers
         )
         if np.isnan(np.asarray(result.lower)):
             raise ValueError(BAD_POINT)
-        if ladder.exact is None or result.converged:
+        if result.converged or not strategy.solves_exactly:
             return result
-    assert ladder.exact is not None
-    return jax.device_put(_host.bracket(ladder.exact, x, y, position_cost, rtol, potential))
+    return jax.device_put(_host.bracket(strategy, mu, nu, parameters, potential))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(ladder: _Ladder, x: Atoms, y: Atoms, position_cost: Any, rtol: Any) -> Bracket:
-    numbers = (jnp.asarray(number, ladder.dtype) for number in (position_cost, rtol))
-    return _traced(ladder, cast(x, ladder.dtype), cast(y, ladder.dtype), *numbers)
+def _compiled(strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters) -> Bracket:
+    numbers = Parameters(*(jnp.asarray(number, strategy.dtype) for number in parameters))
+    return _traced(strategy, cast(mu, strategy.dtype), cast(nu, strategy.dtype), numbers)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _traced(ladder: _Ladder, *problem: Any) -> Bracket:
+def _traced(strategy: Strategy, *problem: Any) -> Bracket:
     # Problems of a batch go one by one: each stops when it is done, and takes one branch.
     @jax.custom_batching.sequential_vmap
-    def climb(*problem: Any) -> Bracket:
-        if ladder.iterative is None:
-            assert ladder.exact is not None
-            return _host.traced_bracket(ladder.exact, *problem)
-        result, potential = _iterative.bracket(ladder.iterative, *problem)
-        if ladder.exact is None:
+    def solve(*problem: Any) -> Bracket:
+        if not strategy.iterates:
+            return _host.traced_bracket(strategy, *problem)
+        result, final, potential = _iterative.bracket(strategy, *problem)
+        if not strategy.solves_exactly:
             return result
-        finish = functools.partial(_host.traced_bracket, ladder.exact, *problem, potential)
-        return jax.lax.cond(result.converged, lambda: result, finish)
+        finish = functools.partial(_host.traced_bracket, strategy, *problem, potential)
+        return jax.lax.cond(final, lambda: result, finish)
 
-    return climb(*problem)
+    return solve(*problem)
 
 
 @_traced.defjvp
-def _traced_jvp(ladder: _Ladder, primals: Any, tangents: Any) -> tuple[Bracket, Bracket]:
+def _traced_jvp(strategy: Strategy, primals: Any, tangents: Any) -> tuple[Bracket, Bracket]:
     """Every field moves as the exact distance does."""
-    _check_size(*primals[:2])
-    dx, dy, dcost, _ = tangents
-    changes = dx.points, dx.log_weights, dy.points, dy.log_weights, dcost
-    gradients = _host.traced_gradient(*primals[:3])
+    (mu, nu, parameters), (dmu, dnu, change) = primals, tangents
+    _check_size(mu, nu)
+    changes = dmu.points, dmu.log_weights, dnu.points, dnu.log_weights, change.position_cost
+    gradients = _host.traced_gradient(mu, nu, parameters.position_cost)
     rate: Any = sum(jnp.sum(a * b) for a, b in zip(gradients, changes, strict=True))
     no_change: Any = np.zeros((), jax.dtypes.float0)
-    return _traced(ladder, *primals), Bracket(rate, rate, rate, no_change)
+    return _traced(strategy, *primals), Bracket(rate, rate, rate, no_change)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.stats import wasserstein_distance
 
 import measureformer as mf
-from measureformer.transport._exact import wasserstein
+from measureformer.transport import wasserstein
 from tests.transport.references import (
     CASES,
     CLOUDS,

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import measureformer as mf
-from measureformer.transport import _host, _layout
+from measureformer.transport import _costs, _host
 from tests.transport.references import (
     CASES,
     CLOUDS,
@@ -25,6 +25,11 @@ from tests.transport.references import (
 @jax.jit
 def auto(mu, nu, rtol):
     return mf.w1(mu, nu, rtol=rtol)
+
+
+@jax.jit
+def to_moved(mu, points):
+    return mf.w1(mu, mu.replace(points=points))
 
 
 def by_sinkhorn(mu, nu, **options):
@@ -142,12 +147,14 @@ def test_auto_meets_the_tolerance(kind, dim, exact_calls):
 def test_nearly_equal_clouds(dim, exact_calls):
     generator = np.random.default_rng(1)
     mu, _ = random_pair("normal", 600, 1, dim)
-    assert auto(mu, mu, 1e-3).upper == 0
+    assert to_moved(mu, mu.points).upper == 0
     nu = mu.replace(points=mu.points + np.float32(1e-4 * generator.normal(size=(600, dim))))
-    assert_holds(auto(mu, nu, 1e-3), exact(mu, nu), 1e-4)
+    assert_holds(to_moved(mu, nu.points), exact(mu, nu), 1e-4)
+    assert_holds(auto(mu, nu, 1e-3), exact(mu, nu))  # as two arguments, the weights might differ
     assert not exact_calls
     nu = mf.Measure(nu.points, arrays(mu)[1] * (1 + 0.01 * generator.normal(size=600)))
-    assert_holds(auto(mu, nu, 1e-3), exact(mu, nu), 1e-3)
+    assert_holds(mf.w1(mu, nu), exact(mu, nu), 1e-3)
+    assert_holds(auto(mu, nu, 1e-3), exact(mu, nu))
 
 
 def test_long_sums_of_equal_terms_stay_inside_the_bracket():
@@ -172,7 +179,7 @@ def test_vmap_calls_the_exact_solver_only_where_it_is_needed(exact_calls):
 
 
 def test_strips_give_the_same_bracket_as_a_stored_matrix(monkeypatch, exact_calls):
-    monkeypatch.setattr(_layout, "STORED_PAIRS", 0)
+    monkeypatch.setattr(_costs, "STORED_PAIRS", 0)
     mu, nu = random_pair("heavy", 301, 203, 10)
     assert_holds(auto(mu, nu, 1e-2), exact(mu, nu), 1e-2)
     assert not exact_calls

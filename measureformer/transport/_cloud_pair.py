@@ -1,13 +1,12 @@
-"""A transport problem on the host: float64 points, extended-precision masses."""
+"""Two clouds on the host, and the cost of moving each atom of one to each atom of the other."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from measureformer.transport._atoms import BAD_POINT
+from measureformer.core import Cloud
 
 EPS = float(np.finfo(np.float64).eps)
 LONG_EPS = float(np.finfo(np.longdouble).eps)  # equals EPS where the platform has nothing wider
@@ -17,54 +16,8 @@ _PRODUCT_DIM = 16  # above this dimension a matrix product beats subtracting pai
 _CLOSE = 2.0**-10  # a square this small beside |x|² + |y|² has lost digits, and is recomputed
 
 
-class Cloud(NamedTuple):
-    """Atoms of positive mass."""
-
-    points: np.ndarray  # [n, d]
-    positions: np.ndarray  # [n, k]; k = 0 when positions cost nothing
-    mass: np.ndarray  # [n], longdouble
-    origin: np.ndarray  # [n], the row that each atom had in the caller's arrays
-
-    @property
-    def size(self) -> int:
-        return len(self.mass)
-
-    def take(self, rows: Any) -> "Cloud":
-        return Cloud(*(field[rows] for field in self))
-
-    def normalised(self) -> "Cloud":
-        return self._replace(mass=self.mass / np.sort(self.mass).sum())  # the same in any order
-
-
-class Plan(NamedTuple):
-    """A sparse coupling: `mass[k]` goes from atom `rows[k]` to atom `columns[k]`."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-    mass: np.ndarray
-
-
-def cloud(points: Any, weights: Any, positions: Any = None) -> Cloud:
-    """Drops the padding and normalises the rest, or raises if that leaves no measure."""
-    points = np.asarray(points, np.float64)
-    mass = np.asarray(weights, np.longdouble)
-    if points.ndim != 2 or mass.shape != points.shape[:1]:
-        raise ValueError(
-            f"Expected points [n, d] and weights [n], got {points.shape} and {mass.shape}."
-        )
-    if not (np.isfinite(mass).all() and (mass >= 0).all() and mass.any()):
-        raise ValueError("Weights must be finite and non-negative, and not all zero.")
-    if positions is None:
-        positions = np.empty((len(mass), 0))
-    whole = Cloud(points, np.asarray(positions, np.float64), mass, np.arange(len(mass)))
-    support = whole.take(mass > 0)
-    if not np.isfinite(support.points).all():
-        raise ValueError(BAD_POINT)
-    return support.normalised()
-
-
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class CloudPair:
     """Moving `source` to `target` at cost (|x - y| + position_cost·|p - q|)^power."""
 
     source: Cloud
@@ -73,34 +26,33 @@ class Problem:
     position_cost: float = 0.0
 
     @property
-    def pairs(self) -> int:
-        return self.source.size * self.target.size
+    def clouds(self) -> tuple[Cloud, Cloud]:
+        return self.source, self.target
 
     @property
     def rounding(self) -> float:
         """A bound on the relative error of any computed cost."""
-        dim = self.source.points.shape[1] + self.source.positions.shape[1]
+        dim = self.source.dim + positions_of(self.source).shape[1]
         return (dim + 8) * EPS / (_CLOSE / 2 if dim > _PRODUCT_DIM else 1)
 
-    def between(self, source: Cloud, target: Cloud) -> "Problem":
+    def between(self, source: Cloud, target: Cloud) -> "CloudPair":
         return dataclasses.replace(self, source=source, target=target)
 
-    def reversed(self) -> "Problem":
+    def reversed(self) -> "CloudPair":
         return self.between(self.target, self.source)
 
-    def rescaled(self) -> tuple["Problem", float]:
+    def rescaled(self) -> tuple["CloudPair", float]:
         """The problem in units of a power of two where no square overflows, and that unit."""
-        clouds = self.source, self.target
-        largest = max(self.position_cost, *(np.abs(c.points).max(initial=0.0) for c in clouds))
+        largest = max(self.position_cost, *(np.abs(c.points).max(initial=0.0) for c in self.clouds))
         unit = math.ldexp(1.0, math.frexp(largest)[1] - 1)
-        source, target = (c._replace(points=c.points / unit) for c in clouds)
-        return Problem(source, target, self.power, self.position_cost / unit), unit
+        source, target = (cloud.at(cloud.points / unit) for cloud in self.clouds)
+        return CloudPair(source, target, self.power, self.position_cost / unit), unit
 
     def costs_along(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The cost of each listed pair."""
         costs = _gaps(self.source.points, self.target.points, rows, columns)
         if self.position_cost:
-            shifts = _gaps(self.source.positions, self.target.positions, rows, columns)
+            shifts = _gaps(positions_of(self.source), positions_of(self.target), rows, columns)
             costs += self.position_cost * shifts
         return costs**self.power
 
@@ -108,12 +60,13 @@ class Problem:
         """The cost matrix, a few rows at a time."""
         from scipy.spatial.distance import cdist
 
-        height = max(16, _BLOCK // self.target.size)
-        blocks = [slice(start, start + height) for start in range(0, self.source.size, height)]
+        height = max(16, _BLOCK // len(self.target))
+        blocks = [slice(start, start + height) for start in range(0, len(self.source), height)]
         squares = _squares(self.source.points, self.target.points, blocks)
+        p, q = map(positions_of, self.clouds)
         for rows, costs in zip(blocks, squares, strict=True):
             if self.position_cost:
-                shifts = cdist(self.source.positions[rows], self.target.positions)
+                shifts = cdist(p[rows], q)
                 costs = (np.sqrt(costs) + self.position_cost * shifts) ** self.power
             elif self.power == 1:
                 np.sqrt(costs, out=costs)
@@ -121,11 +74,16 @@ class Problem:
 
     def reach(self, atoms: Cloud) -> np.ndarray:
         """A number for each atom, such that a pair costs at most the sum of its two numbers."""
-        middle = self.source.size // 2
+        middle = len(self.source) // 2
         centre = np.partition(self.source.points, middle, axis=0)[middle : middle + 1]
         radius = np.linalg.norm(atoms.points - centre, axis=1)
-        shift = np.linalg.norm(atoms.positions - self.source.positions[:1], axis=1)
+        shift = np.linalg.norm(positions_of(atoms) - positions_of(self.source)[:1], axis=1)
         return self.power * (radius + self.position_cost * shift) ** self.power
+
+
+def positions_of(cloud: Cloud) -> np.ndarray:
+    """The positions as `[n, k]` floats, with k = 0 if there are none."""
+    return np.empty((len(cloud), 0)) if cloud.positions is None else cloud.positions.astype(float)
 
 
 def _gaps(x: np.ndarray, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
