@@ -83,17 +83,29 @@ class PatchEmbedding(Frozen, tag="patch-embedding"):
         projection: Weight `[patch height, patch width, channels, d]`.
         class_token: `[d]`.
         absolute: `[1 + patches, d]`.
+        image_size: The height and width that `absolute` was trained for. An edge that no patch
+            covers is ignored, and may be left off. With None, any grid of as many patches is taken.
     """
 
     projection: Linear
     class_token: jax.Array
     absolute: jax.Array
+    image_size: tuple[int, int] | None = None
 
     def __call__(self, image: Any, *, positions: Any = None) -> Measure:
         """Embed a normalised image, `[height, width, channels]`."""
         image = as_weight(image, "image")
         height, width, channels, _ = self.projection.weight.shape
         n = len(self.absolute)
+        if self.image_size is not None:
+            rows, columns = self.image_size
+            covered = rows - rows % height, columns - columns % width
+            if image.shape[:2] not in (covered, (rows, columns)):
+                raise ValueError(
+                    f"Expected an image [{rows}, {columns}, {channels}], but got shape "
+                    f"{image.shape}; resize or transpose it."
+                )
+            image = image[: covered[0], : covered[1]]
         fits = image.ndim == 3 and image.shape[0] % height == image.shape[1] % width == 0
         if (
             not fits

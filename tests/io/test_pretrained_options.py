@@ -44,6 +44,18 @@ def test_the_ids_are_those_of_transformers(tmp_path, name):
     assert tokens.ids.tolist() == ANSWERS[name]
 
 
+def test_a_picture_of_another_shape_is_refused_also_after_saving(tmp_path):
+    mf.save(tmp_path / "vit.safetensors", mf.from_pretrained(variants.TINY / "vit"))
+    with pytest.raises(ValueError, match=r"\[8, 12, 3\], but got shape \(12, 8, 3\)"):
+        mf.load(tmp_path / "vit.safetensors")(RECORDED["pixels"].swapaxes(0, 1))
+
+
+def test_an_edge_that_no_patch_covers_is_ignored(tmp_path):
+    model = mf.from_pretrained(write(tmp_path, "vit", image_size=[10, 15]))
+    pixels = np.pad(RECORDED["pixels"], [(0, 2), (0, 3), (0, 0)], constant_values=9)
+    np.testing.assert_allclose(run(model, pixels)[0], RECORDED["vit_logits"], atol=1e-5)
+
+
 def test_the_context_length_follows_the_name_that_wins(tmp_path):
     assert context_length(write(tmp_path, **variants.MODELS["aliases for the sizes"])) == 32
     assert context_length(write(tmp_path, "bert", n_positions=5)) == 32

@@ -76,4 +76,5 @@ def _patches(config: Config, weights: Weights, dim: int) -> PatchEmbedding:
         Linear(kernel.transpose(2, 3, 1, 0), weights.take(f"{name}.bias", dim)),
         as_weight(class_token, "class_token"),
         as_weight(absolute, "absolute"),
+        image,
     )
