@@ -1,31 +1,18 @@
 """Running a model on what is known about its tokens, in place of the tokens.
 
 Each bound is a `Stream`: a description of the tokens at one point of the model, with a rule for
-each kind of layer. `Circuit` wires those rules together as the model wires its layers, so every
-bound reads every composition.
+each kind of layer. `Circuit` folds those rules over the model, so every bound reads every
+composition.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
 from measureformer.bounds import _parts
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
-from measureformer.core import (
-    MLP,
-    Attention,
-    Cross,
-    Layer,
-    Linear,
-    Norm,
-    Residual,
-    Sum,
-    TokenModel,
-    Transformer,
-)
+from measureformer.core import MLP, Attention, Layer, Linear, Norm, TokenModel, walk
 
 # Types are matched exactly, since a subclass may compute anything.
-_COMPOSITES = (Transformer, Residual, Cross, Sum)
 _READERS: dict[type, Callable[[Any], Heads | Map | Normaliser]] = {
     Attention: _parts.read_attention,
     Linear: _parts.read_linear,
@@ -58,57 +45,32 @@ class Circuit:
 
     def __init__(self, model: Layer) -> None:
         self._model = model
-        self._parts = {layer: _READERS[type(layer)](layer) for layer in _leaves(model)}
-        parts = [self._parts[layer] for layer in _leaves(model)]
+        layers = walk.leaves(model)
+        self._parts = {id(layer): read(layer) for layer in layers}
+        parts = [self._parts[id(layer)] for layer in layers]
         self.attention = [part for part in parts if isinstance(part, Heads)]
 
     def run(self, context: S, queries: S | None = None) -> S:
         """Describe the model's output. Without `queries`, the context attends to itself."""
-        return self._run(self._model, context, context if queries is None else queries)
+        return walk.fold(self._model, self._step, context, context if queries is None else queries)
 
-    def _run(self, layer: Any, context: S, queries: S) -> S:
-        if isinstance(layer, Transformer):
-            return self._chain(layer.layers, context, queries)
-        if isinstance(layer, Residual):
-            return queries.add(self._chain(layer.layers, context, queries))
-        if isinstance(layer, Sum):
-            outputs = (self._run(term, context, queries) for term in layer.layers)
-            return functools.reduce(lambda total, output: total.add(output), outputs)
-        if isinstance(layer, Cross):
-            for step in layer.layers:
-                queries = self._run(step, context, queries)
-            return queries
-        part = self._parts[layer]
+    def _step(self, layer: Layer, context: S, queries: S) -> S:
+        part = self._parts[id(layer)]
         if isinstance(part, Heads):
             return queries.attend(part, context)
         return queries.transform(part) if isinstance(part, Map) else queries.normalise(part)
 
-    def _chain(self, layers: tuple[Layer, ...], context: S, queries: S) -> S:
-        for index, layer in enumerate(layers):
-            moved = self._run(layer, context, queries)
-            if queries is context:
-                context = moved
-            elif any(later._reads_context for later in layers[index + 1 :]):
-                context = self._run(layer, context, context)
-            queries = moved
-        return queries
 
-
-def _leaves(layer: Any) -> Iterator[Layer]:
+def read(layer: Any) -> Heads | Map | Normaliser:
+    """Return what the bounds need to know of one layer, or raise if none covers it."""
     if type(layer) in _READERS:
-        yield layer
-    elif type(layer) is Sum and not layer.layers:
-        raise ValueError("Sum needs one or more layers, but has none.")
-    elif type(layer) in _COMPOSITES:
-        for child in layer.layers:
-            yield from _leaves(child)
-    elif isinstance(layer, TokenModel):
+        return _READERS[type(layer)](layer)
+    if isinstance(layer, TokenModel):
         raise TypeError("A TokenModel maps ids, not measures. Pass model.body, or a block of it.")
-    elif callable(layer):
-        name = getattr(layer, "__name__", type(layer).__name__)
-        raise NotCovered(
-            f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm and their "
-            "compositions. Measure it with probes.lipschitz instead."
-        )
-    else:
+    if not callable(layer):
         raise TypeError(f"The model must be a Layer, but got {type(layer).__name__}.")
+    name = getattr(layer, "__name__", type(layer).__name__)
+    raise NotCovered(
+        f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm and their "
+        "compositions. Measure it with probes.lipschitz instead."
+    )

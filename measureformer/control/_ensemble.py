@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.control._grid import require_in_box, snap
-from measureformer.core import Layer, Measure, Transformer
+from measureformer.core import Layer, Measure, Transformer, walk
 from measureformer.core._atoms import as_floats, as_log_weights
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._printing import brief
@@ -126,7 +126,7 @@ def _push(data: Ensemble, model: Model, cells: int | None) -> Ensemble:
         return mu.replace(points=snap(mu.points, cells))
 
     inputs = rounded(data.inputs)
-    for layer in model.layers if isinstance(model, Transformer) else [model]:
+    for layer in walk.blocks(model):
         inputs = rounded(jax.vmap(layer)(inputs))
     return data.replace(inputs=inputs, targets=rounded(data.targets))
 

@@ -10,7 +10,7 @@ from measureformer.core import Attention, Layer, Measure
 from measureformer.core._atoms import as_floats
 from measureformer.core._measure import require_measure
 from measureformer.core._pytree import Frozen, is_concrete
-from measureformer.sampling._moments import as_moments
+from measureformer.sampling import as_moments
 
 
 class Gaussian(Frozen, tag="gaussian"):

@@ -18,7 +18,6 @@ from measureformer.core._pointwise import (
     require_sizes,
 )
 from measureformer.core._pytree import static
-from measureformer.kernels._sharded import attend_sharded
 
 
 class Attention(Layer, tag="attention"):
@@ -172,7 +171,7 @@ class Attention(Layer, tag="attention"):
     ) -> jax.Array:
         attend: Any = kernels.attend
         if mu.mesh is not None and mu.axis is not None:
-            attend = functools.partial(attend_sharded, mu.mesh, mu.axis)
+            attend = functools.partial(kernels.attend_sharded, mu.mesh, mu.axis)
         ordered = self._reads_positions
         return attend(
             q,

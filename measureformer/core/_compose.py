@@ -1,22 +1,41 @@
-"""Layers made of layers."""
+"""Layers made of layers.
 
-from collections.abc import Iterator
-from typing import Any, overload
+A composite says once, in `_wire`, how its layers are connected. That one description runs on real
+tokens in `at`, and on anything else that `walk.fold` is given, such as a bound on those tokens.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
 
 import jax
 
 from measureformer.core._attention import Attention
 from measureformer.core._layer import Layer
-from measureformer.core._measure import Measure, moved
+from measureformer.core._measure import Measure, moved, require_measure
 from measureformer.core._pointwise import MLP, require_sizes
 from measureformer.core._printing import counted
 from measureformer.results._text import format_call
+
+
+class Signal(Protocol):
+    """What passes from layer to layer: tokens, or something known about them."""
+
+    def add(self, other: Self) -> Self:
+        """Return the sum of two functions of the same tokens."""
+
+
+S = TypeVar("S", bound=Signal)
+Step = Callable[[Layer, S, S], S]
+"""Takes a layer, the context and the queries to that layer's output."""
 
 
 class Composite(Layer):
     """A layer that holds others, in `layers`."""
 
     layers: tuple[Layer, ...]
+    _is_chain: ClassVar[bool] = False  # whether its first few layers are a model in themselves
 
     def __init__(self, *layers: Layer) -> None:
         for layer in layers:
@@ -26,6 +45,22 @@ class Composite(Layer):
                     f"{type(layer).__name__}. Unpack a list with *, or subclass mf.Layer."
                 )
         self._assign(layers=layers)
+
+    def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """Send the queries `x` through the layers."""
+        require_measure(mu)
+        context = Rows.of(mu)
+        # In self-attention the queries are the context's own atoms, so one pass moves both.
+        is_context = x is mu.points and positions is mu.positions
+        return self._wire(Rows.through, context, context if is_context else Rows(x, positions)).x
+
+    def _wire(self, step: Step[S], context: S, queries: S) -> S:
+        """Connect the layers. In self-attention, `queries` is `context`."""
+        raise NotImplementedError
+
+    def _holding_context(self, *layers: Layer) -> Layer:
+        """Return these layers in the same arrangement, each handed the context as given."""
+        return self.replace(layers=layers)
 
     def __repr__(self) -> str:
         return format_call(type(self).__name__, counted(map(repr, self.layers)))
@@ -41,6 +76,8 @@ class Transformer(Composite, tag="transformer", init=False):
     Each layer moves the context and the queries together. `len(model)`, `model[i]` and
     `model[i:j]` work as on a list.
     """
+
+    _is_chain = True
 
     @classmethod
     def init(
@@ -73,9 +110,11 @@ class Transformer(Composite, tag="transformer", init=False):
             blocks.append(Transformer(Residual(attention), mlp))
         return cls(*blocks)
 
-    def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
-        """Send the queries `x` through the chain."""
-        return _through(self.layers, mu, x, positions)
+    def _wire(self, step: Step[S], context: S, queries: S) -> S:
+        return _chain(self.layers, step, context, queries)
+
+    def _holding_context(self, *layers: Layer) -> Layer:
+        return Cross(*layers)
 
     def __len__(self) -> int:
         return len(self.layers)
@@ -96,15 +135,11 @@ class Transformer(Composite, tag="transformer", init=False):
 class Residual(Composite, tag="residual", init=False):
     """A chain with a skip connection: x + Transformer(*layers)(μ, x)."""
 
-    def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
-        """Add the chain's output to `x`."""
-        update = _through(self.layers, mu, x, positions)
-        if update.shape != x.shape:
-            raise ValueError(
-                f"Residual adds its layers' output {update.shape} to their input {x.shape}; "
-                "end the chain in the queries' dimension."
-            )
-        return x + update
+    def _wire(self, step: Step[S], context: S, queries: S) -> S:
+        return queries.add(_chain(self.layers, step, context, queries))
+
+    def _holding_context(self, *layers: Layer) -> Layer:
+        return Residual(Cross(*layers))
 
 
 class Cross(Composite, tag="cross", init=False):
@@ -119,36 +154,67 @@ class Cross(Composite, tag="cross", init=False):
         (3, 1)
     """
 
-    def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
-        """Send the queries `x` through the chain, against the fixed context."""
+    _is_chain = True
+
+    def _wire(self, step: Step[S], context: S, queries: S) -> S:
         for layer in self.layers:
-            x = layer.at(mu, x, positions)
-        return x
+            queries = step(layer, context, queries)
+        return queries
 
 
 class Sum(Composite, tag="sum", init=False):
     """Layers side by side, their outputs added."""
 
-    def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
-        """Add up what each layer makes of `x`."""
-        outputs = [layer.at(mu, x, positions) for layer in self.layers]
-        shapes = [output.shape for output in outputs]
-        if len(set(shapes)) != 1:
-            raise ValueError(f"Sum needs one or more layers of one output shape, but got {shapes}.")
-        return sum(outputs[1:], outputs[0])
+    def _wire(self, step: Step[S], context: S, queries: S) -> S:
+        if not self.layers:
+            raise ValueError("Sum needs one or more layers, but has none.")
+        outputs = (step(layer, context, queries) for layer in self.layers)
+        return functools.reduce(lambda total, output: total.add(output), outputs)
 
 
-def _through(
-    layers: tuple[Layer, ...], mu: Measure, x: jax.Array, positions: jax.Array | None
-) -> jax.Array:
-    # In self-attention the queries are the context's own atoms, so one pass moves both.
-    if x is mu.points and positions is mu.positions:
-        for layer in layers:
-            mu = moved(mu, layer.at(mu, mu.points, positions))
-        return mu.points
+def _chain(layers: tuple[Layer, ...], step: Step[S], context: S, queries: S) -> S:
     for index, layer in enumerate(layers):
-        x = layer.at(mu, x, positions)
+        output = step(layer, context, queries)
+        if queries is context:
+            context = output
         # A context that nothing reads again stays put, so queries may have another dimension.
-        if any(later._reads_context for later in layers[index + 1 :]):
-            mu = layer(mu)
-    return x
+        elif any(later._reads_context for later in layers[index + 1 :]):
+            context = step(layer, context, context)
+        queries = output
+    return queries
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Real tokens as a `Signal`. They have weights if they began as the atoms of `origin`."""
+
+    x: jax.Array
+    positions: jax.Array | None
+    origin: Measure | None = None
+
+    @classmethod
+    def of(cls, mu: Measure) -> "Rows":
+        """Return the atoms of `mu`."""
+        return cls(mu.points, mu.positions, mu)
+
+    @functools.cached_property
+    def measure(self) -> Measure:
+        """The atoms of `origin`, where they are now."""
+        assert self.origin is not None
+        return self.origin if self.x is self.origin.points else moved(self.origin, self.x)
+
+    @staticmethod
+    def through(layer: Layer, context: "Rows", queries: "Rows") -> "Rows":
+        """The `Step` that runs a layer."""
+        mu = context.measure
+        x = mu.points if queries is context else queries.x
+        return dataclasses.replace(queries, x=layer.at(mu, x, queries.positions))
+
+    def add(self, other: "Rows") -> "Rows":
+        """Return the sum, row by row."""
+        if self.x.shape != other.x.shape:
+            raise ValueError(
+                f"Residual and Sum add outputs of one shape, but got {self.x.shape} and "
+                f"{other.x.shape}; end each branch in the same dimension."
+            )
+        return dataclasses.replace(self, x=self.x + other.x)

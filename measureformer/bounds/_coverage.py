@@ -1,0 +1,64 @@
+"""Which inputs, moves and parts of a model each Lipschitz bound holds for."""
+
+import dataclasses
+
+import numpy as np
+
+from measureformer.bounds._circuit import read
+from measureformer.bounds._parts import NotCovered
+from measureformer.core import Layer, Measure, walk
+
+
+def obstacles(model: Layer) -> list[str]:
+    """List every reason for which no bound reads `model`. A refusal names the first alone."""
+    reasons = []
+    for layer in walk.leaves(model):
+        try:
+            read(layer)
+        except NotCovered as refusal:
+            reasons.append(str(refusal))
+    return list(dict.fromkeys(reasons))
+
+
+def require_ball_covers(model: Layer, mu: Measure) -> None:
+    """Raise unless `log_lipschitz`, given the length of `mu`, holds for `mu` as the context."""
+    in_a_row = mu.positions is not None and np.array_equal(mu.positions, np.arange(len(mu.points)))
+    masked = any(part.causal or part.window for part in walk.attentions(model))
+    if masked and not (in_a_row and np.ptp(np.asarray(mu.log_weights)) == 0):
+        raise NotCovered(
+            "Under a mask, the bound on a ball covers only tokens of equal weight at the "
+            "positions 0, 1, 2 and so on."
+        )
+
+
+def ball_covers_ghosts(mu: Measure) -> bool:
+    """Whether mass may be added anywhere. That would break the equal masses that a mask needs."""
+    return mu.positions is None
+
+
+def hull_part(model: Layer) -> Layer:
+    """Return a chain as far as its second attention, since a hull certificate covers one."""
+    reading = walk.reading_links(model)
+    return walk.prefix(model, reading[1]) if len(reading) > 1 else model
+
+
+def hull_covers_merging(model: Layer) -> bool:
+    """Whether attention reads the tokens as given. After a norm, merged ones may leave a hull."""
+    contexts = []
+
+    def step(layer: Layer, context: _Tokens, queries: _Tokens) -> _Tokens:
+        if layer._reads_context:
+            contexts.append(context)
+        return _Tokens(as_given=False)
+
+    given = _Tokens(as_given=True)
+    walk.fold(model, step, given, given)
+    return bool(contexts) and all(context.as_given for context in contexts)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Tokens:
+    as_given: bool
+
+    def add(self, other: "_Tokens") -> "_Tokens":
+        return _Tokens(as_given=False)
