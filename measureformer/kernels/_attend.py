@@ -1,16 +1,20 @@
 """The one entry point, and the choice of backend."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from measureformer.kernels._chebyshev import chebyshev
 from measureformer.kernels._cudnn import cudnn
-from measureformer.kernels._dense import dense
+from measureformer.kernels._dense import dense, in_blocks
 from measureformer.kernels._problem import Problem, ScoreBias, pose
 from measureformer.kernels._tiled import tiled
 
 BACKENDS = ("auto", "dense", "tiled", "chebyshev", "pallas", "cudnn")
+
+reference = jax.make_user_context(False)
+"""Under `reference(True)`, `attend` runs the dense backend whichever one it is asked for."""
 
 
 def attend(
@@ -82,6 +86,8 @@ def attend(
     )
     if problem.is_empty:
         return jnp.zeros(problem.shape, problem.dtype)
+    if reference.value:
+        return in_blocks(problem, score_bias)
     if backend == "auto":
         backend = _choose(problem)
     if backend == "dense":

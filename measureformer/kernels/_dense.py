@@ -1,10 +1,11 @@
 """The reference backend: the whole score matrix at once, differentiated by JAX."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from measureformer.kernels._problem import (
     Problem,
@@ -17,6 +18,24 @@ from measureformer.kernels._problem import (
     rescaling_values,
 )
 from measureformer.kernels._scores import differentiable_sum, divisor, highest
+
+_BLOCK = 2**22  # scores held at a time
+
+
+def in_blocks(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
+    """`dense` on a few queries at a time, in memory linear in the number of keys."""
+    m, heads, _ = problem.shape
+    rows = max(1, _BLOCK // (heads * len(problem.k)))
+    if m <= rows:
+        return dense(problem, score_bias)
+
+    def one(query: tuple[Array, Array]) -> Array:
+        q, position = query
+        alone = dataclasses.replace(problem, q=q[None], q_positions=position[None])
+        return dense(alone, score_bias)[0]
+
+    positions = jnp.arange(m) if problem.q_positions is None else problem.q_positions
+    return lax.map(one, (problem.q, positions), batch_size=rows)
 
 
 def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
@@ -43,7 +62,7 @@ def _dense(problem: Problem, bias: Array | None) -> Array:
         seen = p.mask.sees(order(p.q_positions)[:, None], order(p.k_positions)[None, :])
         scores = scores.where(seen[None, None])
     over_keys = functools.partial(jnp.max, axis=-1, keepdims=True)
-    top = highest(jax.lax.stop_gradient(scores), over_keys)
+    top = highest(lax.stop_gradient(scores), over_keys)
     mass = jnp.exp(scores.below(top))
     out = jnp.einsum("grmn,nge->grme", mass, p.v) / divisor(mass.sum(axis=-1, keepdims=True), top)
     return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)

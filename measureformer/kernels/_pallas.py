@@ -17,7 +17,7 @@ from measureformer.kernels._operation import Operation
 from measureformer.kernels._problem import Mask, Problem, order, rescaling_values
 from measureformer.kernels._scores import Score, Total, divisor
 from measureformer.kernels._sweep import TOTAL, Named, Sweep
-from measureformer.kernels._tiles import Keys, Plan, Queries, tile_shape
+from measureformer.kernels._tiles import Keys, Queries, Tiling, tile_shape
 
 
 def pallas(problem: Problem) -> Array:
@@ -119,8 +119,8 @@ def _plain_tangent(mask: Mask, *arrays: Array) -> list[Array]:
         high, low, log_rest, dq, dk, dv, d_weights = rest
         primals = Queries(q, q_positions, None), Keys(k, k_positions, None, log_weights, v), ()
         tangents = Queries(dq, None, None), Keys(dk, None, None, d_weights, dv), ()
-        plan = Plan(mask, *tile_shape(len(q), len(k), 1, bool(mask)))
-        return _tiled.tangent_sums(plan, primals, tangents, Total(Score(high, low), log_rest))
+        tiling = Tiling(mask, *tile_shape(len(q), len(k), 1, bool(mask)))
+        return _tiled.tangent_sums(tiling, primals, tangents, Total(Score(high, low), log_rest))
 
     sums = lax.map(head, arrays)
     return [sums[:, :, :-1], sums[:, :, -1]]

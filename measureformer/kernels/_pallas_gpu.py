@@ -104,9 +104,9 @@ def schedule(sweep: Sweep, rows: Named, columns: Named) -> tuple[int, int] | Non
 
 def run(sweep: Sweep, rows: Named, columns: Named, *, interpret: Any = None) -> Named:
     """The sums of a sweep whose lengths are multiples of 128, and which has a `schedule`."""
-    plan = schedule(sweep, rows, columns)
-    assert plan is not None
-    (width, stages), (heads, m) = plan, rows["position"].shape
+    tiling = schedule(sweep, rows, columns)
+    assert tiling is not None
+    (width, stages), (heads, m) = tiling, rows["position"].shape
     spans = sweep.spans(rows, columns, _HEIGHT, width)
     pieces = _count_pieces(sweep)
     rows, columns = jax.tree.map(lambda x: _split(x, pieces) if x.ndim == 3 else x, (rows, columns))

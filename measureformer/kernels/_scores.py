@@ -6,6 +6,7 @@ score stays a sum of two floats until the query's top score has been taken from 
 reason the log of a query's total mass is kept apart from that top score.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ def differentiable_sum(products: Array, log_weights: Array, bias: Array | None) 
 def _sum_jvp(primals: tuple, tangents: tuple) -> tuple[Score, Score]:
     score = differentiable_sum(*primals)
     first, *others = jax.tree.leaves(tangents)
-    return score, Score(sum(others, first), jnp.zeros_like(score.low))
+    return score, Score(functools.reduce(jnp.add, others, first), jnp.zeros_like(score.low))
 
 
 def highest(

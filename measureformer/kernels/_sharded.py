@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from measureformer.kernels import _tiled, _tiles
 from measureformer.kernels._problem import Problem, ScoreBias, pose, rescaling_values
 from measureformer.kernels._scores import Score, Total, finite_shift, higher
-from measureformer.kernels._tiles import Keys, Plan, Queries
+from measureformer.kernels._tiles import Keys, Queries, Tiling
 
 
 def attend_sharded(
@@ -44,8 +44,10 @@ def attend_sharded(
         return jnp.zeros(problem.shape, problem.dtype)
     devices = mesh.shape[axis]
     block = devices * _share(_share(len(problem.k), devices), devices)
-    plan, constants = _tiles.plan_tiles(problem, score_bias, _share(len(problem.q), devices), block)
-    return _sharded(problem, mesh, axis, plan, constants)
+    tiling, constants = _tiles.choose_tiling(
+        problem, score_bias, _share(len(problem.q), devices), block
+    )
+    return _sharded(problem, mesh, axis, tiling, constants)
 
 
 def _share(length: int, devices: int) -> int:
@@ -54,12 +56,12 @@ def _share(length: int, devices: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 @rescaling_values
-def _sharded(problem: Problem, mesh: Mesh, axis: str, plan: Plan, constants: Any) -> Array:
+def _sharded(problem: Problem, mesh: Mesh, axis: str, tiling: Tiling, constants: Any) -> Array:
     devices, m = mesh.shape[axis], len(problem.q)
-    queries, keys = _tiled.sides(problem, biased=plan.bias is not None)
+    queries, keys = _tiled.sides(problem, biased=tiling.bias is not None)
     whole = _tiles.cut(queries, devices), _tiles.cut_keys(keys, devices)
     queries, keys = jax.tree.map(lambda x: lax.collapse(x, 0, 2), whole)
-    local = functools.partial(_tiled.over_heads, functools.partial(_softmax, axis), plan)
+    local = functools.partial(_tiled.over_heads, functools.partial(_softmax, axis), tiling)
     split = PartitionSpec(axis)
     out = jax.shard_map(
         local, mesh=mesh, in_specs=(split, split, PartitionSpec()), out_specs=split, check_vma=False
@@ -72,10 +74,10 @@ def _gather(axis: str, piece: Keys) -> Keys:
 
 
 def _forward(
-    axis: str, plan: Plan, queries: Queries, keys: Keys, constants: Any
+    axis: str, tiling: Tiling, queries: Queries, keys: Keys, constants: Any
 ) -> tuple[Array, Total]:
     def add_round(state: tuple[Array, Total], piece: Keys) -> tuple[tuple[Array, Total], None]:
-        return _merge(state, _tiled.forward(plan, queries, _gather(axis, piece), constants)), None
+        return _merge(state, _tiled.forward(tiling, queries, _gather(axis, piece), constants)), None
 
     out = jnp.zeros((len(queries.vectors), *keys.values.shape[1:]), keys.values.dtype)
     zero = out[..., 0]
@@ -94,15 +96,15 @@ def _merge(*parts: tuple[Array, Total]) -> tuple[Array, Total]:
     return first + second, Total(top, log_rest)
 
 
-def _softmax_jvp(axis: str, plan: Plan, primals: tuple, tangents: tuple) -> tuple:
-    out, total = _softmax(axis, plan, *primals)
+def _softmax_jvp(axis: str, tiling: Tiling, primals: tuple, tangents: tuple) -> tuple:
+    out, total = _softmax(axis, tiling, *primals)
     (queries, keys, constants), (d_queries, d_keys, d_constants) = primals, _tiled.moving(tangents)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def round_sums(piece: Keys, d_piece: Keys) -> Array:
         block = queries, _gather(axis, piece), constants
         d_block = d_queries, _gather(axis, d_piece), d_constants
-        return _tiled.tangent_sums(plan, block, d_block, total)
+        return _tiled.tangent_sums(tiling, block, d_block, total)
 
     size = _share(len(keys.vectors), lax.axis_size(axis))
     pieces = _tiles.cut_keys(keys, size), _tiles.cut(d_keys, size, 0)

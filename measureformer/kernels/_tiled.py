@@ -29,7 +29,7 @@ from measureformer.kernels._problem import (
     rescaling_values,
 )
 from measureformer.kernels._scores import Score, Total, divisor, finite_shift, higher, highest
-from measureformer.kernels._tiles import Keys, Plan, Queries
+from measureformer.kernels._tiles import Keys, Queries, Tiling
 
 # Unshifted sums are kept if the log of the total mass is in this range. Below it, terms that matter
 # may underflow. Above it, the reciprocal of the total may, and a division is a product with that.
@@ -38,15 +38,15 @@ _LOWEST, _HIGHEST = -16.0, 64.0
 
 def tiled(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
     """Attention in memory linear in the numbers of queries and keys."""
-    plan, constants = _tiles.plan_tiles(problem, score_bias, len(problem.q), len(problem.k))
-    return _tiled(problem, plan, constants)
+    tiling, constants = _tiles.choose_tiling(problem, score_bias, len(problem.q), len(problem.k))
+    return _tiled(problem, tiling, constants)
 
 
 @jax.jit
 @rescaling_values
-def _tiled(problem: Problem, plan: Plan, constants: Any) -> Array:
-    queries, keys = sides(problem, biased=plan.bias is not None)
-    return over_heads(_softmax, plan, queries, keys, constants).astype(problem.dtype)
+def _tiled(problem: Problem, tiling: Tiling, constants: Any) -> Array:
+    queries, keys = sides(problem, biased=tiling.bias is not None)
+    return over_heads(_softmax, tiling, queries, keys, constants).astype(problem.dtype)
 
 
 def sides(problem: Problem, *, biased: bool) -> tuple[Queries, Keys]:
@@ -60,47 +60,49 @@ def sides(problem: Problem, *, biased: bool) -> tuple[Queries, Keys]:
 
 
 def over_heads(
-    softmax: Callable, plan: Plan, queries: Queries, keys: Keys, constants: Any
+    softmax: Callable, tiling: Tiling, queries: Queries, keys: Keys, constants: Any
 ) -> Array:
     """The output [m, h, e], one head at a time if the bias allows."""
-    if plan.bias is not None:
-        return softmax(plan, queries, keys, constants)[0]
+    if tiling.bias is not None:
+        return softmax(tiling, queries, keys, constants)[0]
 
     def head(arrays: list[Array]) -> Array:
         q, k, log_weights, v = arrays
         head_keys = keys._replace(vectors=k, log_weights=log_weights, values=v)
-        return softmax(plan, queries._replace(vectors=q), head_keys, constants)[0]
+        return softmax(tiling, queries._replace(vectors=q), head_keys, constants)[0]
 
     arrays = queries.vectors, keys.vectors, keys.log_weights, keys.values
     return lax.map(head, [x.swapaxes(0, 1) for x in arrays]).swapaxes(0, 1)
 
 
-def forward(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> tuple[Array, Total]:
+def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tuple[Array, Total]:
     """The output [m, ..., e] and each query's total mass [m, ...].
 
     Tracking the largest score costs a third of the time and is seldom needed. So a row of tiles is
     first summed with no shift, and again below its exact maxima if that left the floats' range.
     After such a row, the next goes straight to its maxima.
     """
-    tiles = _tiles.cut_keys(keys._replace(values=_tiles.with_ones(keys.values)), plan.columns)
+    tiles = _tiles.cut_keys(keys._replace(values=_tiles.with_ones(keys.values)), tiling.columns)
     tiles = tiles._replace(values=_tokens_last(tiles.values))
     *heads, e = keys.values.shape[1:]
     # Inside a user's shard_map, loop states must start out varying over the same axes as the data.
     like = sum(x.sum() for x in jax.tree.leaves((queries, keys)))
-    zero_shift = jnp.zeros_like(like, keys.values.dtype, (*heads, 1, plan.rows))
-    zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, plan.rows))
+    zero_shift = jnp.zeros_like(like, keys.values.dtype, (*heads, 1, tiling.rows))
+    zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, tiling.rows))
     no = jnp.zeros_like(like, bool)
 
-    def fold(queries: Queries, score: Callable, combine: Callable, state: Any, wanted: Array) -> Any:
-        def visit(plan: Plan, index: Array, state: Any) -> Any:
+    def fold(
+        queries: Queries, score: Callable, combine: Callable, state: Any, wanted: Array
+    ) -> Any:
+        def visit(tiling: Tiling, index: Array, state: Any) -> Any:
             keys = jax.tree.map(lambda x: x[index], tiles)
-            return combine(state, score(plan, queries, keys, constants), keys.values)
+            return combine(state, score(tiling, queries, keys, constants), keys.values)
 
-        step: Callable = functools.partial(visit, dataclasses.replace(plan, mask=Mask()))
-        if plan.mask:
-            edges = _tiles.partly_hidden(plan, queries, tiles)
-            step = functools.partial(_either, edges, functools.partial(visit, plan), step)
-        first, stop = _tiles.span(_tiles.visible(plan, queries, tiles))
+        step: Callable = functools.partial(visit, dataclasses.replace(tiling, mask=Mask()))
+        if tiling.mask:
+            edges = _tiles.partly_hidden(tiling, queries, tiles)
+            step = functools.partial(_either, edges, functools.partial(visit, tiling), step)
+        first, stop = _tiles.span(_tiles.visible(tiling, queries, tiles))
         return lax.fori_loop(first, jnp.where(wanted, stop, 0), step, state)
 
     def add_plain(sums: Array, scores: Array, values: Array) -> Array:
@@ -124,7 +126,7 @@ def forward(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> tuple[A
         total = jax.tree.map(lambda x: x[..., 0, :], Total(top, jnp.log(mass)))
         return ~_is_mild(finite_shift(top.high)), (sums[..., :-1, :] / mass, total)
 
-    _, results = lax.scan(row, no, _tiles.cut(queries, plan.rows))
+    _, results = lax.scan(row, no, _tiles.cut(queries, tiling.rows))
     return jax.tree.map(lambda x: _join(x, len(queries.vectors)), results)
 
 
@@ -141,16 +143,16 @@ def _join(tiles: Array, m: int) -> Array:
     return jnp.moveaxis(tiles, -1, 1).reshape(-1, *tiles.shape[1:-1])[:m]
 
 
-def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, total: Total) -> Array:
+def tangent_sums(tiling: Tiling, primals: tuple, tangents: tuple, total: Total) -> Array:
     """Σ p (ds [v, 1] + [dv, 0]) for each query, [m, ..., e + 1]. Linear in `tangents`."""
     (queries, keys, constants), (d_queries, d_keys, d_constants) = primals, tangents
     *heads, e = keys.values.shape[1:]
-    tiles = _tiles.cut_keys(keys._replace(values=_tiles.with_ones(keys.values)), plan.columns)
-    d_rows = _tiles.cut(d_queries, plan.rows, 0)
+    tiles = _tiles.cut_keys(keys._replace(values=_tiles.with_ones(keys.values)), tiling.columns)
+    d_rows = _tiles.cut(d_queries, tiling.rows, 0)
     # With dq and k stored tokens last, reverse mode never transposes a tile, which is slow on CPU.
     d_rows = d_rows._replace(vectors=jax.tree.map(_tokens_last, d_rows.vectors))
-    columns = tiles, _tiles.cut(d_keys, plan.columns, 0), _tokens_last(tiles.vectors)
-    rows = _tiles.cut(queries, plan.rows), d_rows, _tiles.cut(total, plan.rows)
+    columns = tiles, _tiles.cut(d_keys, tiling.columns, 0), _tokens_last(tiles.vectors)
+    rows = _tiles.cut(queries, tiling.rows), d_rows, _tiles.cut(total, tiling.rows)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def visit(sums: Array, row: tuple, column: tuple) -> Array:
@@ -163,12 +165,12 @@ def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, total: Total) -> A
                 yield jnp.einsum("n...d,m...d->...nm", d_keys.vectors, queries.vectors)
             if d_keys.log_weights is not None:
                 yield _tiles.per_key(d_keys.log_weights)
-            if plan.bias is not None:
+            if tiling.bias is not None:
                 moves = d_queries.given, d_keys.given, d_constants
-                yield from _bias_tangent(plan, queries, keys, constants, moves)
+                yield from _bias_tangent(tiling, queries, keys, constants, moves)
 
         def step(sums: Array) -> Array:
-            scores = _tiles.scores(plan, queries, keys, constants)
+            scores = _tiles.scores(tiling, queries, keys, constants)
             p = jax.tree.map(_tiles.per_query, total).shares(scores)
             if terms := list(d_scores()):
                 ds = functools.reduce(jnp.add, terms)
@@ -178,19 +180,19 @@ def tangent_sums(plan: Plan, primals: tuple, tangents: tuple, total: Total) -> A
                 sums += jnp.pad(moved, [(0, 0)] * len(heads) + [(0, 1), (0, 0)])
             return sums
 
-        return lax.cond(seen, step, lambda sums: sums, sums) if plan.mask else step(sums)
+        return lax.cond(seen, step, lambda sums: sums, sums) if tiling.mask else step(sums)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def row_sums(row: tuple) -> Array:
-        zero = jnp.zeros_like(total.log_rest, shape=(*heads, e + 1, plan.rows))
-        marked = _tiles.visible(plan, row[0], tiles), *columns
+        zero = jnp.zeros_like(total.log_rest, shape=(*heads, e + 1, tiling.rows))
+        marked = _tiles.visible(tiling, row[0], tiles), *columns
         return lax.scan(lambda sums, column: (visit(sums, row, column), None), zero, marked)[0]
 
     return _join(lax.map(row_sums, rows), len(queries.vectors))
 
 
 def _bias_tangent(
-    plan: Plan, queries: Queries, keys: Keys, constants: Any, moves: tuple
+    tiling: Tiling, queries: Queries, keys: Keys, constants: Any, moves: tuple
 ) -> Iterator[Array]:
     """The tangent of one tile's bias, if any of its arguments moves."""
     arguments = [queries.given, keys.given, *constants]
@@ -198,7 +200,7 @@ def _bias_tangent(
 
     def bias(moved: dict[int, Array]) -> Array:
         q, k, *rest = (moved.get(i, x) for i, x in enumerate(arguments))
-        return _tiles.bias(plan, queries._replace(given=q), keys._replace(given=k), rest)
+        return _tiles.bias(tiling, queries._replace(given=q), keys._replace(given=k), rest)
 
     if tangents:
         yield jax.jvp(bias, ({i: arguments[i] for i in tangents},), (tangents,))[1]
@@ -222,9 +224,9 @@ def output_tangents(out: Array, total: Total, sums: Array) -> tuple[Array, Total
     return sums[..., :-1] - out * sums[..., -1:], total.moved(sums[..., -1])
 
 
-def _softmax_jvp(plan: Plan, primals: tuple, tangents: tuple) -> tuple:
-    out, total = _softmax(plan, *primals)
-    sums = tangent_sums(plan, primals, moving(tangents), total)
+def _softmax_jvp(tiling: Tiling, primals: tuple, tangents: tuple) -> tuple:
+    out, total = _softmax(tiling, *primals)
+    sums = tangent_sums(tiling, primals, moving(tangents), total)
     return (out, total), output_tangents(out, total, sums)
 
 

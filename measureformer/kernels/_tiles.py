@@ -37,7 +37,7 @@ class Keys(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Tiling:
     """All that is static: the mask, the most queries and keys in a tile, and the traced bias."""
 
     mask: Mask
@@ -46,19 +46,19 @@ class Plan:
     bias: Any = None
 
 
-def plan_tiles(
+def choose_tiling(
     problem: Problem, score_bias: ScoreBias | None, m: int, n: int
-) -> tuple[Plan, Sequence[Any]]:
+) -> tuple[Tiling, Sequence[Any]]:
     """Tiles for m queries and n keys, and the arrays that the bias closes over."""
     heads = 1 if score_bias is None else problem.q.shape[1]
     rows, columns = tile_shape(m, n, heads, bool(problem.mask))
     if score_bias is None:
-        return Plan(problem.mask, rows, columns), []
+        return Tiling(problem.mask, rows, columns), []
     p = jax.eval_shape(prepare, problem)
     tiles = [(p.q, rows), (p.k, columns), (p.q_positions, rows), (p.k_positions, columns)]
     shapes = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x, size in tiles]
     closed = jax.make_jaxpr(score_bias)(*shapes)
-    return Plan(problem.mask, rows, columns, closed.jaxpr), closed.consts
+    return Tiling(problem.mask, rows, columns, closed.jaxpr), closed.consts
 
 
 def tile_shape(m: int, n: int, heads: int, masked: bool) -> tuple[int, int]:
@@ -97,29 +97,29 @@ def cut_keys(keys: Keys, size: int) -> Keys:
     return cut(keys, size)._replace(log_weights=cut(keys.log_weights, size, -jnp.inf))
 
 
-def scores(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> Score:
+def scores(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> Score:
     """One tile's scores, with log-weights, bias and mask."""
     products = _products(queries, keys)
     log_weights = jnp.broadcast_to(per_key(keys.log_weights), products.shape)
-    added = None if plan.bias is None else bias(plan, queries, keys, constants)
+    added = None if tiling.bias is None else bias(tiling, queries, keys, constants)
     tile = differentiable_sum(products, log_weights, added)
-    return tile.where(_seen(plan, queries, keys, products)) if plan.mask else tile
+    return tile.where(_seen(tiling, queries, keys, products)) if tiling.mask else tile
 
 
-def rounded_scores(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> Array:
+def rounded_scores(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> Array:
     """One tile's scores as single floats, which is quicker, and enough where they are small."""
-    if plan.bias is not None:
-        return scores(plan, queries, keys, constants).high
+    if tiling.bias is not None:
+        return scores(tiling, queries, keys, constants).high
     tile = _products(queries, keys) + per_key(keys.log_weights)
-    return jnp.where(_seen(plan, queries, keys, tile), tile, -jnp.inf) if plan.mask else tile
+    return jnp.where(_seen(tiling, queries, keys, tile), tile, -jnp.inf) if tiling.mask else tile
 
 
 def _products(queries: Queries, keys: Keys) -> Array:
     return jnp.einsum("n...d,m...d->...nm", keys.vectors, queries.vectors)
 
 
-def _seen(plan: Plan, queries: Queries, keys: Keys, like: Array) -> Array:
-    seen = plan.mask.sees(order(queries.positions)[None, :], order(keys.positions)[:, None])
+def _seen(tiling: Tiling, queries: Queries, keys: Keys, like: Array) -> Array:
+    seen = tiling.mask.sees(order(queries.positions)[None, :], order(keys.positions)[:, None])
     return jnp.broadcast_to(seen, like.shape)
 
 
@@ -133,25 +133,25 @@ def per_query(x: Array) -> Array:
     return jnp.moveaxis(x, 0, -1)[..., None, :]
 
 
-def bias(plan: Plan, queries: Queries, keys: Keys, constants: Any) -> Array:
+def bias(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> Array:
     """The score bias of one tile."""
     arguments = queries.given, keys.given, queries.positions, keys.positions
-    (tile,) = jax.core.eval_jaxpr(plan.bias, constants, *arguments)
+    (tile,) = jax.core.eval_jaxpr(tiling.bias, constants, *arguments)
     return broadcast_bias(tile, queries.given, keys.given).swapaxes(1, 2)
 
 
-def visible(plan: Plan, queries: Queries, tiles: Keys) -> Array:
+def visible(tiling: Tiling, queries: Queries, tiles: Keys) -> Array:
     """For each tile of keys, whether the ranges of positions let these queries see any of it."""
-    if not plan.mask:
+    if not tiling.mask:
         return jnp.ones(len(tiles.positions), bool)
     q, k = order(queries.positions), jax.vmap(order)(tiles.positions)
-    return in_any_of_batch(plan.mask.sees_any(q.min(), q.max(), k.min(axis=1), k.max(axis=1)))
+    return in_any_of_batch(tiling.mask.sees_any(q.min(), q.max(), k.min(axis=1), k.max(axis=1)))
 
 
-def partly_hidden(plan: Plan, queries: Queries, tiles: Keys) -> Array:
+def partly_hidden(tiling: Tiling, queries: Queries, tiles: Keys) -> Array:
     """For each tile of keys, whether the mask may hide some of it from some of these queries."""
     q, k = order(queries.positions), jax.vmap(order)(tiles.positions)
-    corners = plan.mask.sees(q.min(), k.max(axis=1)) & plan.mask.sees(q.max(), k.min(axis=1))
+    corners = tiling.mask.sees(q.min(), k.max(axis=1)) & tiling.mask.sees(q.max(), k.min(axis=1))
     return in_any_of_batch(~corners)
 
 

@@ -1,15 +1,23 @@
 """What can be measured on any map of measures: witnessed ratios and fitted exponents."""
 
 from measureformer.probes._compression import compression
+from measureformer.probes._compression_heads import received as received
 from measureformer.probes._compression_result import Compression
 from measureformer.probes._holder import holder
 from measureformer.probes._lipschitz import lipschitz
+from measureformer.probes._lipschitz import witnesses as witnesses
+from measureformer.probes._maps import Map as Map
+from measureformer.probes._maps import apply as apply
+from measureformer.probes._maps import precise as precise
+from measureformer.probes._maps import with_dtype as with_dtype
 from measureformer.probes._modulus import modulus
 from measureformer.probes._positions import PositionSensitivity, position_sensitivity
 from measureformer.probes._sample_complexity import sample_complexity
 from measureformer.probes._scaling import Scaling
+from measureformer.probes._scaling import fit_line as fit_line
 from measureformer.probes._shift import Shift, shift
 from measureformer.probes._tails import Tails, tails
+from measureformer.probes._tails import least_beta as least_beta
 from measureformer.probes._witness import Witness
 
 __all__ = [

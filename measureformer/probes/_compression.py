@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import bounds
-from measureformer.core import Attention, Layer, Measure
+from measureformer.core import Attention, Cloud, Layer, Measure, walk
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._random import require_key
-from measureformer.probes._calls import Calls
-from measureformer.probes._checks import distinct_sizes, finite_support
-from measureformer.probes._clouds import real_rows
-from measureformer.probes._compression_heads import Cached, inputs, read_heads, readers, rewired
+from measureformer.probes._compression_heads import Cached, read_heads
 from measureformer.probes._compression_result import Compression
 from measureformer.probes._distance import bracket
-from measureformer.probes._maps import Map, precise, widen
+from measureformer.probes._maps import Calls, Map, finite_support, precise, widen
+from measureformer.probes._scaling import distinct_sizes
 from measureformer.results._progress import track
-from measureformer.sampling._quantize import as_indices, find_cells, merge
+from measureformer.sampling import as_indices
+from measureformer.sampling import find_clusters as find_cells
+from measureformer.sampling import merge_clusters as merge
 
 
 def compression(
@@ -70,7 +70,7 @@ def compression(
             trial: _Trial = _AttentionTrial(f, mu, queries, kept)
         else:
             trial = _Trial(f, mu, queries, kept)
-        checked = _checked_sizes(sizes, len(real_rows(mu)), len(trial.keep))
+        checked = _checked_sizes(sizes, len(Cloud.of(mu)), len(trial.keep))
         errors: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(len(checked)))
         distances = np.zeros(len(checked))
         for row, repeat in track(list(np.ndindex(len(checked), repeats)), "compression"):
@@ -137,10 +137,10 @@ class _AttentionTrial(_Trial):
     """The further methods, and the bound, for a layer that holds one attention."""
 
     def __init__(self, f: Any, mu: Measure, queries: Measure, keep: jax.Array | None) -> None:
-        (attention,) = readers(f)
-        assert isinstance(attention, Attention)
-        context, asking = inputs(f, mu, queries)
-        self._layer, self._attention = f, attention
+        split = walk.split(f, mu, queries)
+        assert split is not None
+        attention, context, asking = split
+        self._layer, self._attention = walk.holding_context(f), attention
         self._heads = read_heads(attention, context, asking)
         self._received = np.asarray(self._heads.received)
         if keep is None:
@@ -148,7 +148,7 @@ class _AttentionTrial(_Trial):
             self._keep_by_head = self._received.argmax(axis=1)[:, None].astype(np.int32)
         else:
             self._keep_by_head = np.tile(keep, (len(self._received), 1))
-        super().__init__(rewired(f, attention), context, queries, keep)
+        super().__init__(self._layer, context, queries, keep)
 
     def run(self, key: jax.Array, size: int, capacity: int) -> tuple[dict[str, float], float]:
         """Return each method's error, and an upper bound on W1(μ, quantized)."""
@@ -165,7 +165,9 @@ class _AttentionTrial(_Trial):
             cached = Cached(
                 self._attention.query, self._attention.out, heads, self._attention.scale
             )
-            image = _attend(rewired(self._layer, cached), self.mu, self.queries)
+            image = _attend(
+                walk.replace(self._layer, self._attention, cached), self.mu, self.queries
+            )
             errors[f"{method} per head"] = self.error(image)
         return errors, distance
 
@@ -191,8 +193,8 @@ def _parts(f: Any, queries: Measure | None) -> list[Layer]:
         if queries is not None:
             raise ValueError("queries needs f to be a layer; or fix them: lambda mu: f(mu, eta).")
         return []
-    parts = list(readers(f))
-    if any(isinstance(part, Attention) and part._reads_positions for part in parts):
+    parts = walk.readers(f)
+    if walk.reads_positions(f):
         raise ValueError(
             "A merged atom has no position, but this layer is causal, windowed or has a position "
             "encoding. Probe attention.replace(causal=False, window=None, encoding=None) instead."

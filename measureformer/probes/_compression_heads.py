@@ -1,51 +1,17 @@
-"""Reach the one attention inside a layer, to compress the tokens that it reads."""
+"""The context as each head of an attention sees it, to be compressed head by head."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from measureformer import kernels
-from measureformer.core import Attention, Cross, Layer, Measure, Residual, Sum, Transformer
+from measureformer.core import Attention, Layer, Measure
 from measureformer.core._pointwise import Linear
 from measureformer.core._pytree import static
-from measureformer.probes._received import received
-from measureformer.sampling._quantize import find_cells, merge
-
-_COMPOSITES = (Transformer, Residual, Cross, Sum)
-
-
-def readers(layer: Any) -> Iterator[Layer]:
-    """Yield the parts of a layer that read the context, in order."""
-    if type(layer) in _COMPOSITES:
-        for child in layer.layers:
-            yield from readers(child)
-    elif layer._reads_context:
-        yield layer
-
-
-@jax.jit
-def inputs(layer: Any, mu: Measure, queries: Measure) -> tuple[Measure, Measure]:
-    """Return the context and the queries as they reach the layer's first attention."""
-    while type(layer) in _COMPOSITES:
-        first = next(i for i, child in enumerate(layer.layers) if child._reads_context)
-        for child in () if type(layer) is Sum else layer.layers[:first]:
-            mu, queries = mu if type(layer) is Cross else child(mu), child(mu, queries)
-        layer = layer.layers[first]
-    return mu, queries
-
-
-def rewired(layer: Any, attention: Layer) -> Layer:
-    """Return the layer with `attention` in place of its own, and handed the context as given."""
-    if type(layer) not in _COMPOSITES:
-        return attention if layer._reads_context else layer
-    children = [rewired(child, attention) for child in layer.layers]
-    if type(layer) is Sum:
-        return Sum(*children)
-    return Residual(Cross(*children)) if type(layer) is Residual else Cross(*children)
+from measureformer.sampling import find_clusters as find_cells
+from measureformer.sampling import merge_clusters as merge
 
 
 class Cached(Layer):
@@ -65,7 +31,7 @@ class Cached(Layer):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Heads:
+class HeadMeasures:
     """The context as each of the g key heads sees it.
 
     Attributes:
@@ -91,7 +57,20 @@ class Heads:
 
 
 @jax.jit
-def read_heads(attention: Attention, mu: Measure, queries: Measure) -> Heads:
+def received(attention: Attention, mu: Measure, queries: Measure) -> jax.Array:
+    """Return `[g, n]`: each token's mean share over the queries, summed over a group's heads."""
+    attention = attention.replace(backend="auto")
+    q, k, _ = attention._project(mu, queries.points, queries.positions)
+
+    def total(marks: jax.Array) -> jax.Array:
+        return queries.weights @ attention._attend(q, k, marks, mu, queries.positions).sum((1, 2))
+
+    # A value's gradient is the attention that it receives, and needs no array of all the pairs.
+    return jax.grad(total)(jnp.zeros((*k.shape[:2], 1), k.dtype))[..., 0].T
+
+
+@jax.jit
+def read_heads(attention: Attention, mu: Measure, queries: Measure) -> HeadMeasures:
     """Project the context into each head."""
     q, k, v = attention._project(mu, queries.points, None)
     _, groups, dim = k.shape
@@ -101,4 +80,4 @@ def read_heads(attention: Attention, mu: Measure, queries: Measure) -> Heads:
     features = jnp.einsum("ngi,gij,gj->gnj", k, axes, jnp.sqrt(jnp.maximum(variances, 0)))
     points = jnp.concatenate([k, v], axis=2).swapaxes(0, 1)
     atoms = jax.vmap(lambda points: Measure(points, log_weights=mu.log_weights))(points)
-    return Heads(atoms, features, received(attention, mu, queries))
+    return HeadMeasures(atoms, features, received(attention, mu, queries))

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.probes._clouds import Pair, support
-from measureformer.probes._distance import paired_cost, witnessed_ratio
-from measureformer.probes._maps import Map, apply
+from measureformer.probes._distance import Pair, paired_cost, witnessed_ratio
+from measureformer.probes._maps import Map, apply_reference, support
 from measureformer.probes._particles import Move
 from measureformer.probes._slivers import into_ball, with_sliver
 
@@ -33,7 +32,7 @@ def confirm(
         pairs = _moved_slivers(mu, move, radius, ghost)
     confirmed, postponed = [], []
     for pair in pairs:
-        outputs = apply(f, pair[0]), apply(f, pair[1])
+        outputs = apply_reference(f, pair[0]), apply_reference(f, pair[1])
         moved = paired_cost(*pair, power)
         if not (moved and np.isfinite(outputs[1].points).all()):
             continue
@@ -50,7 +49,8 @@ def confirm(
     return min(confirmed, key=lambda trial: gap(trial[0]), default=(0.0, (mu, mu)))
 
 
-def _spread(mu: Measure) -> float:
+def spread(mu: Measure) -> float:
+    """Return the cloud's length scale, which is never 0."""
     points = support(mu).points
     return float(np.ptp(points, axis=0).max() or np.abs(points).max() or 1)
 
@@ -69,7 +69,7 @@ def _moved_atoms(mu: Measure, move: Move, radius: float | None) -> Iterator[Pair
         velocity[move.token] = move.direction
     velocity = _inward(points, velocity)
     moving = velocity.any(axis=1, keepdims=True)
-    for step in _spread(mu) * np.logspace(-3, -11, 9):
+    for step in spread(mu) * np.logspace(-3, -11, 9):
         target = np.where(moving, into_ball(points + step * velocity, radius), points)
         yield mu, mu.replace(points=jnp.asarray(target))
 
@@ -87,7 +87,7 @@ def _moved_slivers(mu: Measure, move: Move, radius: float | None, ghost: bool) -
             log_mass = min(log_mass, log_weights[move.token] - math.log(2))
             rest = log_weights.copy()
             rest[move.token] += math.log1p(-math.exp(log_mass - rest[move.token]))
-        trip = move.direction if move.finite else step * _spread(mu) * direction
+        trip = move.direction if move.finite else step * spread(mu) * direction
         others = mu.replace(log_weights=jnp.asarray(rest))
         yield (
             with_sliver(others, move.token, move.start, log_mass),

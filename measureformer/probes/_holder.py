@@ -6,16 +6,16 @@ import math
 import jax
 import numpy as np
 
-from measureformer.core import Measure
+from measureformer.core import Cloud, Measure
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._random import generator
 from measureformer.probes import _rounding
-from measureformer.probes._calls import Calls
-from measureformer.probes._clouds import Cloud, support
 from measureformer.probes._holder_search import LEVELS, Family, Search
-from measureformer.probes._maps import Map, precise
+from measureformer.probes._maps import Calls, Map, precise, support
 from measureformer.probes._modulus import fit_pairs
-from measureformer.probes._scaling import Scaling
+from measureformer.probes._scaling import Scaling, fit_line
+
+_FLAT = 0.02  # a slope known to be this near 0 shows a jump
 
 
 def holder(
@@ -31,6 +31,8 @@ def holder(
     Each pair's ratio is witnessed as in `modulus`. The exponent is a fitted estimate over the
     smaller distances at which rounding hides nothing. A search can miss worse pairs, more easily as
     `dim` grows, so the true exponent may be lower; `bounds.holder_exponent` bounds it from below.
+    The interval allows for the slow approach of the slope to its limit. If the pairs follow no
+    power law, it is (0, inf), and `.warnings` says that the exponent is not resolved.
 
     Args:
         key: A random key.
@@ -67,8 +69,36 @@ def holder(
         best = search.run(rng, steps or (400 if call.traceable else 15))
         mu, nu = family.pairs(best.codes[:, None])
         pairs = [(_measure(mu, level), _measure(nu, level)) for level in _window(best.resolved)]
-        fit = fit_pairs(call, pairs, rounding)
+        fit = _in_the_limit(fit_pairs(call, pairs, rounding), math.sqrt(beta))
     return dataclasses.replace(fit, warnings=(*search.warnings(), *fit.warnings))
+
+
+def _in_the_limit(fit: Scaling, unit: float) -> Scaling:
+    """Widen the interval by what a slowly varying factor beside the power law adds to the slope.
+
+    At distance e⁻ᴸ the sliver and the listener lie about √L from the origin, so their radii can
+    leave a factor of L or of 1/L. Scores that are linear in a radius leave an exponential of √L,
+    whose size is unknown and is fitted.
+    """
+    if math.isnan(fit.exponent):
+        return fit
+    levels, (low, high) = math.log(unit) - fit.log_x, fit.interval
+    is_flat = low > -_FLAT and high < _FLAT
+    bias = fit_line(levels, np.log(levels))[0]
+    low, high = low - bias, high + bias
+    if len(levels) > 4:
+        terms = np.column_stack([fit.log_x, np.sqrt(levels), np.ones_like(levels)])
+        limit = float(np.linalg.lstsq(terms, fit.log_y)[0][0])
+        low, high = min(low, limit), max(high, limit)
+    if fit.exponent < 0:  # Outputs cannot grow apart without limit as their inputs meet.
+        fit = dataclasses.replace(fit, exponent=0.0, log_constant=float(fit.log_y.mean()))
+    if low > 0 or is_flat:
+        return dataclasses.replace(fit, interval=(max(low, 0.0), max(high, bias)))
+    warning = (
+        "The exponent is not resolved: over the distances that could be searched, closer inputs "
+        "gave no steadily closer outputs."
+    )
+    return dataclasses.replace(fit, interval=(0.0, math.inf), warnings=(*fit.warnings, warning))
 
 
 def _window(resolved: np.ndarray) -> np.ndarray:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from measureformer.core import Cloud
 from measureformer.probes import _rounding
-from measureformer.probes._calls import Calls
-from measureformer.probes._clouds import Cloud
 from measureformer.probes._log_transport import log_dual
+from measureformer.probes._maps import Calls
 from measureformer.results._progress import track
 
 # The pairs of one level are √β e^(-level) apart.
@@ -110,7 +110,8 @@ class Search:
         return best
 
     def _best_of(self, codes: np.ndarray) -> Best:
-        both = [np.stack(field) for field in zip(*self.family.pairs(codes), strict=True)]
+        mu, nu = self.family.pairs(codes)
+        both = np.stack([mu.points, nu.points]), np.stack([mu.log_weights, nu.log_weights])
         images = self.call.each(Cloud(*(x.reshape(-1, *x.shape[3:]) for x in both)))
         finite = _rounding.is_finite(images)
         self.failures += int(np.sum(~finite))

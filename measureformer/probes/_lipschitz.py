@@ -1,23 +1,30 @@
 """The local Lipschitz constant of a map of measures, with a witness."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Measure
+from measureformer.core import Cloud, Measure
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._random import require_key
-from measureformer.probes._checks import finite_support
-from measureformer.probes._clouds import on_host, reach
-from measureformer.probes._confirm import confirm
+from measureformer.probes._confirm import confirm, spread
 from measureformer.probes._distance import POWERS
-from measureformer.probes._maps import Map, apply, as_pytree, cast, precise, widen
+from measureformer.probes._maps import (
+    Map,
+    apply_reference,
+    as_pytree,
+    finite_support,
+    precise,
+    support,
+    widen,
+    with_dtype,
+)
 from measureformer.probes._particles import Jacobian, Move, best_first, worst_in_w1, worst_in_w2
-from measureformer.probes._slivers import Slivers
+from measureformer.probes._slivers import Slivers, into_ball
 from measureformer.probes._witness import Witness
 
 _MOVES = {"w1": ("particle", "split", "teleport", "ghost"), "w2": ("particle", "split")}
@@ -44,7 +51,8 @@ def lipschitz(
     - "teleport" moves a sliver of one atom anywhere in the ball.
     - "ghost" adds a sliver anywhere in the ball, and moves it a short way.
 
-    Positions stay fixed, and measures that have them are compared position by position.
+    Positions stay fixed, and measures that have them are compared position by position. If `mu`
+    lies on a kink of `f`, as a token at 0 does for a ReLU, the search also starts just beside it.
 
     Args:
         key: A random key.
@@ -101,8 +109,8 @@ def witnesses(
     screened = bool(tries < movable.sum())
     rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
 
-    def witness(move: Move, moves: str) -> Witness:
-        ratio, pair = confirm(f, wide, move, power=power, radius=radius, ghost=moves == "ghost")
+    def witness(start: Measure, move: Move, moves: str) -> Witness:
+        ratio, pair = confirm(f, start, move, power=power, radius=radius, ghost=moves == "ghost")
         return Witness(
             ratio=ratio,
             derivative=move.rate,
@@ -115,24 +123,66 @@ def witnesses(
             nu=pair[1],
         )
 
-    def best(first: Witness, others: list[Move]) -> Witness:
+    def best(start: Measure, first: Witness, others: list[Move]) -> Witness:
         if _agrees(first):
             return first
         # The best lead fell short of its promise, so a lesser one may overtake it.
-        rivals = [witness(move, first.moves) for move in others if move.rate > first.ratio]
+        rivals = [witness(start, move, first.moves) for move in others if move.rate > first.ratio]
         return max([first, *rivals], key=lambda found: found.ratio)
+
+    def search(start: Measure, dtypes: list[type]) -> dict[str, Witness]:
+        slivers = Slivers(f, start, movable, rng)
+        for dtype in dtypes:
+            jacobian = Jacobian(f, with_dtype(start, dtype), movable)
+            leads = _search(slivers, jacobian, metric, widest, radius, tries)
+            firsts = [witness(start, leads[moves][0], moves) for moves in kinds]
+            if all(map(_agrees, firsts)):
+                break
+        return {first.moves: best(start, first, leads[first.moves][1:4]) for first in firsts}
 
     with precise():
         wide = widen(mu)
-        _require_finite_image(f, wide)
-        slivers = Slivers(f, wide, movable, rng)
-        for dtype in _precisions(mu, movable, widest):
-            jacobian = Jacobian(f, cast(wide, dtype), movable)
-            leads = _search(slivers, jacobian, metric, widest, radius, tries)
-            firsts = [witness(leads[moves][0], moves) for moves in kinds]
-            if all(map(_agrees, firsts)):
-                break
-        return {first.moves: best(first, leads[first.moves][1:4]) for first in firsts}
+        image = _finite_image(f, wide)
+        found = search(wide, _precisions(mu, movable, widest))
+        if _on_a_kink(f, wide, image, movable, rng):
+            for start in _beside(wide, movable, radius, rng):
+                for moves, rival in search(start, [jnp.float64]).items():
+                    found[moves] = _better(found[moves], rival)
+    return found
+
+
+def _on_a_kink(
+    f: Map, mu: Measure, image: Cloud, movable: np.ndarray, rng: np.random.Generator
+) -> bool:
+    """Whether three tiny moves that cancel have effects that do not, as no derivative allows."""
+    moves = rng.normal(size=(3, *mu.points.shape)) * movable[:, None]
+    length = 1e-9 * max(spread(mu), 1e-3 * np.abs(np.asarray(mu.points)).max())
+    effects = []
+    for move in length * (moves - moves.mean(axis=0)):
+        nearby = support(apply_reference(f, mu.replace(points=mu.points + move)))
+        if nearby.points.shape != image.points.shape:
+            return True
+        effects.append(nearby.points - image.points)
+    rounding = 1e-14 * np.abs(image.points).max()
+    return bool(np.abs(sum(effects)).max() > 1e-3 * np.abs(effects).max() + rounding)
+
+
+def _beside(
+    mu: Measure, movable: np.ndarray, radius: float | None, rng: np.random.Generator
+) -> Iterator[Measure]:
+    """Yield measures next to `mu` on opposite sides, and more of them if a search is cheap."""
+    points = np.asarray(mu.points)
+    for _ in range(int(np.clip(256 // points.size, 1, 16))):
+        move = 1e-6 * spread(mu) * rng.normal(size=points.shape)
+        for target in points + move, points - move:
+            target = np.where(movable[:, None], into_ball(target, radius), points)
+            yield mu.replace(points=jnp.asarray(target))
+
+
+def _better(first: Witness, rival: Witness) -> Witness:
+    """The witness of higher ratio. In a near tie, the first whose derivative bears it out."""
+    needed = 1.002 if _agrees(first) or not _agrees(rival) else 0.998
+    return rival if rival.ratio > needed * first.ratio else first
 
 
 def _agrees(witness: Witness) -> bool:
@@ -142,7 +192,8 @@ def _agrees(witness: Witness) -> bool:
 def _precisions(mu: Measure, movable: np.ndarray, moves: str) -> list[type]:
     """float32 halves the cost of a large search, but saturated attention can mislead it."""
     large = mu.points.size > 1024 and moves == "particle"
-    resolved = mu.points.dtype != jnp.float64 and on_host(mu).weights[movable].min() > 1e-10
+    lightest = Cloud.with_padding(mu).weights[movable].min()
+    resolved = mu.points.dtype != jnp.float64 and lightest > 1e-10
     return [jnp.float32, jnp.float64] if large and resolved else [jnp.float64]
 
 
@@ -167,7 +218,8 @@ def _search(
 
 
 def _movable(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
-    movable = on_host(mu).weights > 1e-100  # lighter atoms would overflow the rates' squares
+    # Lighter atoms would overflow the rates' squares.
+    movable = Cloud.with_padding(mu).weights > 1e-100
     if freeze is not None and not np.iterable(freeze):
         raise TypeError(f"freeze must list indices of atoms; for one, pass freeze=[{freeze}].")
     frozen = np.asarray([] if freeze is None else list(freeze))
@@ -184,7 +236,7 @@ def _movable(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
 def _ball(mu: Measure, radius: float | None, *, needed: bool) -> float | None:
     if radius is None and not needed:
         return None
-    least = reach(mu)
+    least = Cloud.of(mu).radius
     radius = least if radius is None else float(radius)
     if not (0 < radius < np.inf and least <= radius * (1 + 1e-6)):
         raise ValueError(
@@ -194,9 +246,9 @@ def _ball(mu: Measure, radius: float | None, *, needed: bool) -> float | None:
     return max(radius, least)
 
 
-def _require_finite_image(f: Map, mu: Measure) -> None:
+def _finite_image(f: Map, mu: Measure) -> Cloud:
     try:
-        finite_support(apply(f, mu))
+        return finite_support(apply_reference(f, mu))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "The probe differentiates f, so JAX must be able to trace it: write it with "

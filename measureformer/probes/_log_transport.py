@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from measureformer.probes._clouds import Cloud
-from measureformer.transport._exact import wasserstein
+from measureformer.core import Cloud
+from measureformer.transport import wasserstein
 
 EPS = float(np.finfo(np.float64).eps)
 CLEAR = 16  # a distance counts once it is this many times the blur

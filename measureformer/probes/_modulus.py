@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from measureformer import kernels
+from measureformer.core import Cloud
 from measureformer.core._measure import require_measure
 from measureformer.probes import _rounding
-from measureformer.probes._calls import Calls
-from measureformer.probes._clouds import Pair, by_position, on_host, support
+from measureformer.probes._distance import Pair, by_position
 from measureformer.probes._log_transport import log_bracket, log_lower
-from measureformer.probes._maps import Map, precise, widen
-from measureformer.probes._scaling import Scaling, fit_line, slope_weights
+from measureformer.probes._maps import Calls, Map, precise, support, widen
+from measureformer.probes._scaling import Scaling, fit_line, slope_interval
 
 
 def modulus(f: Map, pairs: Iterable[Pair]) -> Scaling:
@@ -42,7 +43,8 @@ def modulus(f: Map, pairs: Iterable[Pair]) -> Scaling:
     with precise():
         pairs = [(widen(mu), widen(nu)) for mu, nu in pairs]
         widest = max(
-            (mu for pair in pairs for mu in pair), key=lambda mu: abs(on_host(mu).points).max()
+            (mu for pair in pairs for mu in pair),
+            key=lambda mu: abs(Cloud.with_padding(mu).points).max(),
         )
         return fit_pairs(call, pairs, _rounding.relative_rounding(call, widest))
 
@@ -65,7 +67,7 @@ def fit_pairs(call: Calls, pairs: list[Pair], rounding: float) -> Scaling:
         warnings.append("There is no exponent: it takes two usable pairs at different distances.")
     return Scaling(
         exponent=exponent,
-        interval=_interval(log_x, log_y - log_constant - exponent * log_x, exponent),
+        interval=slope_interval(log_x, log_y),
         log_constant=log_constant,
         log_x=log_x,
         log_y=log_y,
@@ -82,7 +84,8 @@ def _witness(call: Calls, pair: Pair, rounding: float) -> tuple[float, float, st
     lower, upper = np.logaddexp.reduce(brackets)
     if not upper < lower + math.log(2):
         return upper, -math.inf, "are left out: their two measures are equal, within rounding"
-    images = call(pair[0]), call(pair[1])
+    with kernels.reference(True):
+        images = call(pair[0]), call(pair[1])
     clouds = [support(image) for image in images]
     if not all(map(_rounding.is_finite, clouds)):
         return upper, -math.inf, "are left out: f returned NaN or overflowed"
@@ -94,20 +97,6 @@ def _witness(call: Calls, pair: Pair, rounding: float) -> tuple[float, float, st
     if output < _rounding.log_floor(blur):
         return upper, output, "may read low: moves of their heavy atoms would be lost in rounding"
     return upper, output, ""
-
-
-def _interval(x: np.ndarray, residuals: np.ndarray, slope: float) -> tuple[float, float]:
-    """Return Student's 95% interval for the slope, from the scatter about the line."""
-    from scipy.special import stdtrit
-
-    if math.isnan(slope):
-        return math.nan, math.nan
-    freedom = len(x) - 2
-    if freedom == 0:
-        return -math.inf, math.inf
-    error = np.linalg.norm(slope_weights(x)) * np.linalg.norm(residuals) / math.sqrt(freedom)
-    half = float(stdtrit(freedom, 0.975) * error)
-    return slope - half, slope + half
 
 
 def _checked_pairs(pairs: Iterable[Pair]) -> list[Pair]:

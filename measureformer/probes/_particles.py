@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Measure
-from measureformer.probes._clouds import on_host
-from measureformer.probes._maps import Map, checked
+from measureformer.core import Cloud, Measure
+from measureformer.probes._maps import Map, checked, compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Jacobian:
     def __init__(self, f: Map, mu: Measure, movable: np.ndarray) -> None:
         self.shape = mu.points.shape
         self.movable = movable
-        self.masses = np.where(movable, on_host(mu).weights, 1)[:, None]
+        self.masses = np.where(movable, Cloud.with_padding(mu).weights, 1)[:, None]
         self._dtype = mu.points.dtype
         self._linear, output_weights = _linearize(f, mu)
         self.output_weights = np.asarray(output_weights)
@@ -218,7 +217,7 @@ class _Search:
         return slopes
 
 
-@jax.jit
+@compiled
 def _linearize(f: Map, mu: Measure) -> tuple[Any, jax.Array]:
     def outputs(points: jax.Array) -> tuple[jax.Array, jax.Array]:
         image = checked(f, mu.replace(points=points))
@@ -232,7 +231,7 @@ def _linearize(f: Map, mu: Measure) -> tuple[Any, jax.Array]:
     return linear, weights
 
 
-@jax.jit
+@compiled
 def _sweep(linear: Any, velocity: jax.Array, weights: jax.Array, power: float) -> jax.Array:
     pull = jax.grad(total_shift)(linear(velocity), weights, power)
     return jax.linear_transpose(linear, velocity)(pull)[0]

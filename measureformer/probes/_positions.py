@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from measureformer.core import Embedding, TokenModel
-from measureformer.probes._maps import cast, precise
+from measureformer.probes._maps import precise, with_dtype
 from measureformer.results._figures import WITNESSED, axes
 from measureformer.results._progress import track
 from measureformer.results._serial import Result
@@ -88,7 +88,7 @@ def position_sensitivity(
     if isinstance(model, TokenModel):
         _check_ranges(model, sequences, labels, amounts)
         with precise():
-            model = functools.partial(_precisely, cast(model, np.float64))
+            model = functools.partial(_precisely, with_dtype(model, np.float64))
     rows = list(zip(sequences, labels, masks, strict=True))
     for sequence, start, chosen in track(rows, "shifting positions"):
         before = _logits(model, sequence, start, 0)[chosen]

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from measureformer.core import Measure
-from measureformer.probes._calls import Calls
-from measureformer.probes._clouds import Cloud, support
+from measureformer.core import Cloud, Measure
 from measureformer.probes._log_transport import CLEAR, EPS
+from measureformer.probes._maps import Calls, support
 
 _STEP = 1e-6  # smooth change leaves no fourth difference at this step, yet float32 feels it
 _SAFETY = 8

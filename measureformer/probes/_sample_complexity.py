@@ -7,16 +7,13 @@ from typing import Literal
 import jax
 import numpy as np
 
-from measureformer.core import Measure
+from measureformer.core import Cloud, Measure
 from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._random import generator, require_key
-from measureformer.probes._calls import Calls
-from measureformer.probes._checks import distinct_sizes, finite_support
-from measureformer.probes._clouds import Cloud, support
 from measureformer.probes._distance import bracket
-from measureformer.probes._maps import Map
-from measureformer.probes._scaling import Scaling, fit_line, slope_weights
+from measureformer.probes._maps import Calls, Map, finite_support, support
+from measureformer.probes._scaling import Scaling, distinct_sizes, fit_line, slope_weights
 from measureformer.results._progress import track
 
 _RESAMPLES = 4000
@@ -128,9 +125,8 @@ def _pointwise(mu: Cloud, nu: Cloud) -> float:
 
 
 def _shared_mass(mu: Measure, nu: Measure) -> float:
-    (x, log_a), (y, _) = support(mu), support(nu)
-    others = {point.tobytes() for point in y}
-    return float(np.exp(log_a) @ [point.tobytes() in others for point in x])
+    first, others = support(mu), {point.tobytes() for point in support(nu).points}
+    return float(first.weights @ [point.tobytes() in others for point in first.points])
 
 
 def _population_warnings(sizes: np.ndarray, shared: np.ndarray) -> list[str]:

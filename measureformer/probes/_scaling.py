@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from measureformer.core import Measure
+from measureformer.core._pointwise import require_sizes
 from measureformer.results._figures import FITTED, WITNESSED, axes
 from measureformer.results._serial import Result
 
@@ -23,10 +25,10 @@ class Scaling(Result):
     y / x is witnessed. They are kept as logarithms, since they may be too small for a float.
 
     Attributes:
-        exponent: The least-squares slope of log y on log x. It is NaN if fewer than two
-            measurements could be used; `warnings` then says why.
-        interval: A 95% interval for that slope over this range of x. It does not cover the gap
-            between that slope and its limit.
+        exponent: The least-squares slope of log y on log x; for `holder`, at least 0. It is NaN if
+            fewer than two measurements could be used, and `warnings` then says why.
+        interval: A 95% interval for that slope over this range of x. That of `holder` is widened
+            to cover the gap between that slope and its limit; the others are not.
         log_constant: log C.
         log_x: `[k]`.
         log_y: `[k]`.
@@ -70,9 +72,17 @@ class Scaling(Result):
         if math.isfinite(self.exponent):
             low, high = self.interval
             label = f"fitted slope {self.exponent:.3f} ({low:.3f} to {high:.3f})"
+            label = label if math.isfinite(high) else "slope not resolved"
             ax.plot(x, line, color=FITTED, label=label)
         ax.legend(frameon=False)
         return ax
+
+
+def distinct_sizes(sizes: Iterable[int]) -> list[int]:
+    """Return positive integers in order, each once."""
+    given = list(sizes) if isinstance(sizes, Iterable) else [sizes]
+    require_sizes(**{f"sizes[{k}]": size for k, size in enumerate(given)})
+    return sorted({int(size) for size in given})
 
 
 def fit_line(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
@@ -81,6 +91,20 @@ def fit_line(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
         return math.nan, math.nan
     slope = float(slope_weights(x) @ y)
     return slope, float(y.mean() - slope * x.mean())
+
+
+def slope_interval(x: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    """Return Student's 95% interval for the slope, from the scatter about the line."""
+    from scipy.special import stdtrit
+
+    (slope, intercept), freedom = fit_line(x, y), len(x) - 2
+    if math.isnan(slope):
+        return math.nan, math.nan
+    if freedom == 0:
+        return -math.inf, math.inf
+    scatter = np.linalg.norm(y - intercept - slope * x) / math.sqrt(freedom)
+    half = float(stdtrit(freedom, 0.975) * np.linalg.norm(slope_weights(x)) * scatter)
+    return slope - half, slope + half
 
 
 def slope_weights(x: np.ndarray) -> np.ndarray:

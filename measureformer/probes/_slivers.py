@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer.core import Measure
-from measureformer.probes._maps import Map
+from measureformer.probes._maps import Map, compiled
 from measureformer.probes._particles import Move, ascend, best_first, best_moves, total_shift, unit
 
 # Attention would have to favour the sliver by e^200 before its rate read too low.
@@ -170,11 +170,11 @@ def _nudge_rate(
     return (power * total_shift(shifts, per_mass, power)) ** (1 / power)
 
 
-_split_slope = jax.jit(jax.grad(_nudge_rate, argnums=4), static_argnums=5)
-_ghost_rate = jax.jit(jax.value_and_grad(_nudge_rate, argnums=(3, 4)))
+_split_slope = compiled(jax.grad(_nudge_rate, argnums=4), static_argnums=5)
+_ghost_rate = compiled(jax.value_and_grad(_nudge_rate, argnums=(3, 4)))
 
 
-@jax.jit
+@compiled
 @functools.partial(jax.value_and_grad, argnums=3)
 def _teleport_rate(f: Map, mu: Measure, token: int, point: jax.Array) -> jax.Array:
     def imprint(point: jax.Array) -> jax.Array:

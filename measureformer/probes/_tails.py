@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from measureformer import bounds
-from measureformer.core import Layer, Measure, Transformer
+from measureformer.core import Cloud, Layer, Measure, Transformer, walk
 from measureformer.core._measure import require_measure
-from measureformer.probes._calls import Calls
-from measureformer.probes._clouds import Cloud, support
-from measureformer.probes._maps import Map, precise, widen
+from measureformer.probes._maps import Calls, Map, precise, support, widen
 from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, axes
 from measureformer.results._serial import Result
 
@@ -87,7 +85,7 @@ def tails(f: Map, mu: Measure, *, alphas: Sequence[float] = _ALPHAS) -> Tails:
     grid = np.atleast_1d(np.asarray(alphas, float))
     if grid.ndim != 1 or grid.size == 0 or not np.all((grid > 1) & (grid < math.inf)):
         raise ValueError(f"alphas must be one or more finite numbers above 1, but got {alphas}.")
-    layers: list[Any] = list(f) if isinstance(f, Transformer) else [f]
+    layers = list(walk.blocks(f))
     with precise():
         mu = widen(mu)
         curves = [_curve(support(mu), grid)]

@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from measureformer.core import Measure
-from measureformer.probes._clouds import on_host
+from measureformer.core import Cloud, Measure
 from measureformer.probes._distance import POWERS, witnessed_ratio
-from measureformer.probes._maps import Map, apply, as_pytree, precise
+from measureformer.probes._maps import Map, apply_reference, as_pytree, precise
 from measureformer.results._figures import REFERENCE, WITNESSED, axes
 from measureformer.results._serial import Result
 
@@ -26,15 +25,15 @@ class Witness(Result):
     Attributes:
         ratio: W(f(mu), f(nu)) / W(mu, nu) by exact transport, rounded down.
         derivative: The limit of that ratio as the move shrinks, by differentiation. The two agree
-            to 0.2% unless `f` has a kink there, changes weights, or moves its output by less
-            than float64 resolves.
+            to 0.2% unless `f` changes weights, or moves its output by less than float64 resolves.
         token: The atom that moves. In W2, where all move, the one that takes most of the move;
             for a ghost, the nearest atom.
         metric: "w1" or "w2".
         moves: The kind of move that was searched.
         radius: The ball about the origin that holds the pair, if there is one.
         screened: Whether some tokens were passed over on an estimate, and not tried one by one.
-        mu: The measure before the move. A sliver, if there is one, is its last atom.
+        mu: The measure before the move. A sliver, if there is one, is its last atom. If the probed
+            measure lies on a kink of `f`, this one may lie just beside it.
         nu: The measure after it, with the same weights.
     """
 
@@ -49,17 +48,17 @@ class Witness(Result):
     nu: Measure = dataclasses.field(repr=False)
 
     def verify(self, f: Map) -> float:
-        """Recompute the ratio for `f` on this pair, in float64 and without any derivative."""
+        """Recompute the ratio for `f` on this pair, by dense attention in float64."""
         with precise():
             f = as_pytree(f)
-            outputs = apply(f, self.mu), apply(f, self.nu)
+            outputs = apply_reference(f, self.mu), apply_reference(f, self.nu)
             return witnessed_ratio((self.mu, self.nu), outputs, POWERS[self.metric])
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the first two coordinates of the cloud, and the largest move, magnified if small."""
         ax = axes(ax)
-        x, y = on_host(self.mu).points, on_host(self.nu).points
-        weights = on_host(self.mu).weights
+        x, y = Cloud.with_padding(self.mu).points, Cloud.with_padding(self.nu).points
+        weights = Cloud.with_padding(self.mu).weights
         flat = x.shape[1] == 1
         mover = self.token if self.moves == "particle" else -1
         if self.metric == "w2" and not np.array_equal(x[:-1], y[:-1]):

@@ -21,6 +21,8 @@ def layer(A):
 def test_the_pairs_on_a_line_are_real_and_reach_the_sharp_exponent(kappa):
     found = probes.holder(KEY, layer([[-kappa]]), dim=1, beta=1.0, steps=30)
     assert found.exponent == pytest.approx(SHARP[kappa], abs=0.05)
+    low, high = found.interval
+    assert low <= SHARP[kappa] <= high < low + 0.1
     inputs = [decimal_line.atoms(mu) for mu in found.pairs[-1]]
     outputs = [decimal_line.attend(cloud, -kappa) for cloud in inputs]
     assert 0 <= found.log_x[-1] - decimal_line.log_w1(*inputs) < 1e-6
@@ -36,6 +38,7 @@ def test_a_hidden_orientation_is_found_within_the_class(kappa, beta, alpha):
     f = layer(kappa / beta * np.outer(u, v))
     found = probes.holder(KEY, f, dim=3, beta=beta, alpha=alpha, steps=60)
     assert found.exponent == pytest.approx(SHARP[kappa], abs=0.05)
+    assert found.interval[0] <= SHARP[kappa] <= found.interval[1]
     for mu in (mu for pair in found.pairs for mu in pair):
         squares = np.sum(np.asarray(mu.points) ** 2, axis=1)
         masses = (squares[None] >= squares[:, None]) @ np.exp(np.asarray(mu.log_weights))
@@ -96,3 +99,12 @@ def test_a_map_that_fails_everywhere_has_no_exponent():
 def test_bad_options_are_refused(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         probes.holder(KEY, lambda mu: mu, **{"dim": 1, "beta": 1.0} | change)
+
+
+def test_outputs_that_do_not_follow_a_power_law_are_not_resolved():
+    def f(mu):  # The furthest atom decides, and it lies further out the closer the pair is.
+        return mf.Measure(jnp.exp(jnp.abs(mu.points).max()) * jnp.ones(1))
+
+    found = probes.holder(KEY, f, dim=1, beta=1.0, steps=15)
+    assert found.exponent == 0 and found.interval == (0, np.inf)
+    assert "not resolved" in found.warnings[-1]

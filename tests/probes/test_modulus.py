@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 import measureformer as mf
 from measureformer import probes
-from measureformer.probes._clouds import Cloud, support
+from measureformer.core import Cloud
 from measureformer.probes._log_transport import EPS, log_bracket, log_dual
+from measureformer.probes._maps import support
 from measureformer.results._figures import panels, png
 from tests.probes import decimal_line
 
