@@ -8,7 +8,7 @@ from typing import Any
 
 import tyro
 
-from measureformer.cli._output import tell
+from measureformer.cli._output import BoundExceeded, tell
 from measureformer.cli._probe import probe
 from measureformer.cli._study import study
 from measureformer.cli._w1 import w1
@@ -17,7 +17,10 @@ INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0, 2 for a user's mistake, or 130 for Ctrl-C."""
+    """Run a command and return its exit status.
+
+    That is 0, 1 if a witness exceeds its bound, 2 for a user's mistake, or 130 for Ctrl-C.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a token's characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -36,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                     tyro.conf.DisallowNone,
                 ),
             )
+    except BoundExceeded as error:
+        tell(f"measureformer: {error}")
+        return 1
     except (ValueError, OSError, ImportError, MemoryError) as error:
         tell(f"measureformer: {_explain(error)}")
         return 2

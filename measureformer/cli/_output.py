@@ -9,6 +9,10 @@ from pathlib import Path
 import measureformer as mf
 
 
+class BoundExceeded(Exception):
+    """A report was made and saved, but one of its witnesses exceeds a proven bound."""
+
+
 def tell(message: str) -> None:
     """Print a message on stderr. A file's name or content in it cannot steer the terminal."""
     from measureformer.results._text import printable
@@ -20,6 +24,7 @@ def deliver(run: Callable[[], mf.Report], directory: Path, *, json: bool) -> Non
     """Check that the report can be saved, make it, print it and save it."""
     from rich.console import Console
 
+    from measureformer.results import alarm
     from measureformer.results._files import require_writable
     from measureformer.results._text import printable
 
@@ -35,3 +40,5 @@ def deliver(run: Callable[[], mf.Report], directory: Path, *, json: bool) -> Non
         page = report.save(directory)
     if not json:
         print(printable(f"Wrote {page} and report.json."))
+    if warning := alarm(report.claims):
+        raise BoundExceeded(warning)

@@ -1,6 +1,7 @@
 """A statement, and whether one run bore it out."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from measureformer.results._serial import Result, plain
@@ -25,6 +26,7 @@ class Claim(Result):
     expected: dict[str, float] | None
     measured: Any
     holds: bool | None
+    _is_proven: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def check(
@@ -50,3 +52,20 @@ class Claim(Result):
         holds = (low is None or number >= low) and (high is None or number <= high)
         expected = {end: value for end, value in (("min", low), ("max", high)) if value is not None}
         return cls(name, statement, source, plain(expected), measured, bool(holds))
+
+
+def guarantee(name: str, statement: str, share: float, *, source: str = "ours") -> Claim:
+    """Claim that a witness, given as a share of its proven bound, does not exceed it."""
+    claim = Claim.check(name, statement, share, source=source, high=1)
+    return dataclasses.replace(claim, _is_proven=True)
+
+
+def alarm(claims: Sequence[Claim]) -> str:
+    """Return what a reader must see first if a guarantee failed, and otherwise ""."""
+    broken = [claim.name for claim in claims if claim._is_proven and not claim.holds]
+    if not broken:
+        return ""
+    return (
+        f"A witness exceeds its proven bound ({', '.join(broken)}). One of the two is wrong, so "
+        "trust neither. This is a fault in measureformer: please report it, with the input."
+    )

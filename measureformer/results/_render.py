@@ -2,17 +2,22 @@
 
 import base64
 import io
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from measureformer.results._claim import Claim
+from measureformer.results._claim import Claim, alarm
 from measureformer.results._figures import png
-from measureformer.results._sections import Table, show
-
-if TYPE_CHECKING:
-    from measureformer.results._report import Report
+from measureformer.results._sections import Section, Table, show
 
 
-def page(report: "Report", *, standalone: bool = True) -> str:
+def page(
+    name: str,
+    sections: Sequence[Section],
+    claims: Sequence[Claim],
+    settings: Sequence[tuple[str, Any]],
+    *,
+    standalone: bool,
+) -> str:
     """Fill the template, which escapes every string that it is given."""
     import jinja2
 
@@ -23,42 +28,43 @@ def page(report: "Report", *, standalone: bool = True) -> str:
         lstrip_blocks=True,
     )
     environment.filters["png"] = lambda figure: base64.b64encode(png(figure)).decode()
-    claims = [
-        [claim.statement, claim.source, _expected(claim), claim.measured, _verdict(claim)]
-        for claim in report.claims
-    ]
+    rows = [[c.statement, c.source, _expected(c), c.measured, _verdict(c)] for c in claims]
     return environment.get_template("_report.html").render(
-        report=report,
+        name=name,
+        alarm=alarm(claims),
+        sections=sections,
+        claims=Table(["Claim", "Source", "Expected", "Measured", "Verdict"], rows),
+        setup=Table(["Setting", "Value"], settings),
         standalone=standalone,
-        claims=Table(["Claim", "Source", "Expected", "Measured", "Verdict"], claims),
-        setup=Table(["Setting", "Value"], [*report.config.items(), *report.environment.items()]),
     )
 
 
-def summary(report: "Report") -> Any:
+def summary(name: str, sections: Sequence[Section], claims: Sequence[Claim]) -> Any:
     """Return the tables that a terminal shows, for rich to print."""
     from rich.console import Group
+    from rich.text import Text
 
     tables = [
         _rich_table(section.title, section.table)
-        for section in report.sections
+        for section in sections
         if section.summary and section.table is not None
     ]
     # A failed claim is never left to the page alone.
-    claims = [claim for claim in report.claims if not tables or claim.holds is False]
-    if claims or not tables:
-        rows = [[c.name, _expected(c), c.measured, _verdict(c)] for c in claims]
+    shown = [claim for claim in claims if not tables or claim.holds is False]
+    if shown or not tables:
+        rows = [[c.name, _expected(c), c.measured, _verdict(c)] for c in shown]
         table = Table(["Claim", "Expected", "Measured", "Verdict"], rows)
-        tables.append(_rich_table(report.name, table))
-    return Group(*tables)
+        tables.append(_rich_table(name, table))
+    warning = alarm(claims)
+    return Group(Text(f"{warning}\n", "bold red"), *tables) if warning else Group(*tables)
 
 
-def text(report: "Report") -> str:
-    """Return the summary as plain text."""
+def text(summary: Any) -> str:
+    """Return a summary as plain text."""
     from rich.console import Console
 
     buffer = io.StringIO()
-    Console(file=buffer, width=100, color_system=None, force_jupyter=False).print(summary(report))
+    Console(file=buffer, width=100, color_system=None, force_jupyter=False).print(summary)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines()).strip()
 
 

@@ -71,7 +71,7 @@ class Report(Result):
 
     def to_html(self) -> str:
         """Return one self-contained page, with the figures inside it."""
-        return _render.page(self)
+        return self._page(standalone=True)
 
     def save(self, directory: str | os.PathLike[str]) -> Path:
         """Write report.json and report.html in `directory`, and return the page's path.
@@ -105,13 +105,17 @@ class Report(Result):
         )
 
     def __repr__(self) -> str:
-        return _render.text(self)
+        return _render.text(self.__rich__())
 
     def __rich__(self) -> Any:
-        return _render.summary(self)
+        return _render.summary(self.name, self.sections, self.claims)
 
     def _repr_html_(self) -> str:
-        return _render.page(self, standalone=False)
+        return self._page(standalone=False)
+
+    def _page(self, *, standalone: bool) -> str:
+        settings = [*self.config.items(), *self.environment.items()]
+        return _render.page(self.name, self.sections, self.claims, settings, standalone=standalone)
 
 
 def _checked(data: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,22 @@
-"""Experiments, each of which returns a `Report`. The main report, `probe`, is one of them."""
+"""The papers' experiments, each of which returns a `Report` and is loaded on first use.
 
-from measureformer.studies._approximation._study import approximation
-from measureformer.studies._arithmetic._study import arithmetic
-from measureformer.studies._depth_shift._study import depth_shift
-from measureformer.studies._gaussian_flow._study import gaussian_flow
-from measureformer.studies._latent_reasoning._study import latent_reasoning
-from measureformer.studies._optimal_control._study import optimal_control
-from measureformer.studies._probe._study import probe
-from measureformer.studies._probe_model._study import probe_model
-from measureformer.studies._search_shift import search_shift
-from measureformer.studies._smoothness._study import smoothness
-from measureformer.studies._stability._study import stability
+`probe` and `probe_model`, the main report, are here too.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from measureformer.inspection import probe, probe_model
+    from measureformer.studies._approximation import approximation
+    from measureformer.studies._arithmetic import arithmetic
+    from measureformer.studies._depth_shift import depth_shift
+    from measureformer.studies._gaussian_flow import gaussian_flow
+    from measureformer.studies._latent_reasoning import latent_reasoning
+    from measureformer.studies._optimal_control import optimal_control
+    from measureformer.studies._search_shift import search_shift
+    from measureformer.studies._smoothness import smoothness
+    from measureformer.studies._stability import stability
 
 __all__ = [
     "approximation",
@@ -25,3 +31,14 @@ __all__ = [
     "smoothness",
     "stability",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = "measureformer.inspection" if name.startswith("probe") else f"{__name__}._{name}"
+        return getattr(importlib.import_module(home), name)
+
+    def __dir__() -> list[str]:
+        return __all__

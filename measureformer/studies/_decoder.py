@@ -22,7 +22,7 @@ from measureformer.core import (
     TokenModel,
     Transformer,
 )
-from measureformer.studies._cells import Cells
+from measureformer.studies._store import Store
 
 HEADS = 4
 
@@ -99,18 +99,18 @@ def check_size(*, dim: int, layers: int, effort: float) -> None:
 
 
 def trained(
-    cells: Cells,
+    store: Store,
     run: Callable[[jax.Array, Any, Path | None], dict[str, Any]],
-    cell: Any,
+    trial: Any,
     *,
     seed: int,
     repeat: int = 0,
 ) -> dict[str, Any]:
-    """Return `run(key, cell, checkpoint folder)`, from disk if it has finished before."""
-    config = {"cell": cell, "seed": seed, "repeat": repeat}
-    scratch = cells.scratch(cell.encoding, config)
+    """Return `run(key, trial, checkpoint folder)`, from disk if it has finished before."""
+    config = {"cell": trial, "seed": seed, "repeat": repeat}
+    scratch = store.scratch(trial.encoding, config)
     key = jax.random.fold_in(jax.random.key(seed), repeat)
-    result = cells.get(cell.encoding, config, lambda: run(key, cell, scratch))
+    result = store.get(trial.encoding, config, lambda: run(key, trial, scratch))
     if scratch is not None:
         shutil.rmtree(scratch, ignore_errors=True)  # the scores are kept, so the checkpoint can go
     return result

@@ -11,7 +11,7 @@ from measureformer.core import Measure
 from measureformer.results import Claim, Report, Section, Table
 from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 from measureformer.transport import w1
 
 if TYPE_CHECKING:
@@ -47,11 +47,11 @@ def search_shift(*, scale: Scale = "default", seed: int = 0, directory: Director
     """
     require_seed(seed)
     draws, count = at_scale(scale, _DRAWS_AND_TRACES)
-    cells = Cells(directory)
+    store = Store(directory)
     features = np.empty((len(_SEARCHES), draws, count, 12))
     for index, draw in track(list(np.ndindex(features.shape[:2])), "searching"):
         config = {"search": _SEARCHES[index], "count": count, "seed": seed, "draw": draw}
-        features[index, draw] = cells.get("features", config, functools.partial(_draw, **config))
+        features[index, draw] = store.get("features", config, functools.partial(_draw, **config))
     pooled = features.reshape(-1, 12)
     scaled = dict(
         zip(_SEARCHES, (features - pooled.mean(axis=0)) / pooled.std(axis=0), strict=True)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from measureformer import studies, tasks, training
-from measureformer.studies._arithmetic import _cell as _arithmetic_cell
+from measureformer.studies._arithmetic import _trial
 from measureformer.studies._arithmetic import _study as _arithmetic
 from measureformer.studies._decoder import decoder, last_logits
 
@@ -60,13 +60,13 @@ def test_the_score_is_that_of_greedy_decoding_by_the_whole_model():
     )
     np.testing.assert_allclose(last, whole(tokens[:, :-1])[0, -3:], atol=1e-4)
     tokens[[0, 1, 2], [6, 7, 8]] = (tokens[[0, 1, 2], [6, 7, 8]] + 1) % 12
-    exact = _arithmetic_cell._exact_match(model, (tokens[:, :-1], positions, tokens[:, -3:]))
+    exact = _trial._exact_match(model, (tokens[:, :-1], positions, tokens[:, -3:]))
     assert exact.tolist() == [False] * 3 + [True] * 3
 
 
-def as_theory_predicts(key, cell, directory):
-    task, n = cell.task, cell.digits
-    upward = task.generalization(cell.encoding, digits=n).upward
+def as_theory_predicts(key, trial, directory):
+    task, n = trial.task, trial.digits
+    upward = task.generalization(trial.encoding, digits=n).upward
     fit = 0.9 if task.operation == "product" else 1.0
     longer = 1.0 if upward else task.predicted_accuracy(digits=n)
     accuracy = [fit] * n + [longer] * (task.width - n)
@@ -75,7 +75,7 @@ def as_theory_predicts(key, cell, directory):
 
 
 def test_the_default_scale_makes_its_claims(monkeypatch):
-    monkeypatch.setattr(_arithmetic, "run_cell", as_theory_predicts)
+    monkeypatch.setattr(_arithmetic, "run_trial", as_theory_predicts)
     assert {claim.name: claim.expected for claim in studies.arithmetic().claims} == {
         "fit": {"min": 0.95},
         "absolute-sum": {"max": 0.01},
@@ -86,8 +86,8 @@ def test_the_default_scale_makes_its_claims(monkeypatch):
     }
 
 
-def test_a_cell_that_has_not_fitted_is_marked_and_makes_no_claim(monkeypatch):
-    monkeypatch.setattr(_arithmetic, "run_cell", as_theory_predicts)
+def test_a_trial_that_has_not_fitted_is_marked_and_makes_no_claim(monkeypatch):
+    monkeypatch.setattr(_arithmetic, "run_trial", as_theory_predicts)
     report = studies.arithmetic(scale="full")
     doubtful = {claim.name: claim.holds for claim in report.claims if not claim.holds}
     assert doubtful == {"fit": False, "absolute-product": None, "relative-product": None}
@@ -97,8 +97,8 @@ def test_a_cell_that_has_not_fitted_is_marked_and_makes_no_claim(monkeypatch):
 def test_batches_respect_the_support_the_data_size_and_the_dropout():
     task = tasks.Arithmetic("sum", width=4)
     options = {"both": True, "examples": 100, "dropout": 0.2}
-    cell = _arithmetic_cell.Cell(task, "absolute", 3, 5, 0.0, 1, 8, **options)
-    batches = _arithmetic_cell._batches(0, cell)
+    trial = _trial.Trial(task, "absolute", 3, 5, 0.0, 1, 8, **options)
+    batches = _trial._batches(0, trial)
     drawn = [batches(step, step) for step in range(5)]
     inputs = np.concatenate([batch[0] for batch, _ in drawn])
     masks = np.array([mask for _, mask in drawn])

@@ -8,7 +8,7 @@ import measureformer as mf
 from measureformer import studies, tasks, training
 from measureformer.core import Embedding
 from measureformer.studies._depth_shift import _study as _depth_shift
-from measureformer.studies._depth_shift._cell import _risk
+from measureformer.studies._depth_shift._trial import _risk
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +42,15 @@ def test_risk_counts_closing_brackets_of_the_wrong_kind():
     np.testing.assert_allclose(jax.device_get(_risk(model, words)), wrong.sum(axis=1) / 6, 1e-6)
 
 
-def test_the_full_grid_has_54_cells_of_three_sizes_and_reports_them(monkeypatch):
-    def made_up(key, cell, directory):
-        risk = np.array([0.1 / cell.layers, 0.2, 0.3]) + 0.02 * (cell.encoding == "absolute")
-        correlation = None if cell.max_depth == 2 else 0.8999999999999999
+def test_the_full_grid_has_54_trials_of_three_sizes_and_reports_them(monkeypatch):
+    def made_up(key, trial, directory):
+        risk = np.array([0.1 / trial.layers, 0.2, 0.3]) + 0.02 * (trial.encoding == "absolute")
+        correlation = None if trial.max_depth == 2 else 0.8999999999999999
         shift = {"distance": [0, 1, 2], "risk": risk, "correlation": correlation, "constant": 1}
         shifts = {"shift": shift, "shift_with_odd_cap": shift | {"correlation": 0.5}}
         return {"parameters": 1, **shifts, "flips": 0.001, "closing_flips": 0}
 
-    monkeypatch.setattr(_depth_shift, "run_cell", made_up)
+    monkeypatch.setattr(_depth_shift, "run_trial", made_up)
     report = studies.depth_shift(scale="full")
     shapes = collections.Counter((row["layers"], row["dim"]) for row in report.results["models"])
     assert list(shapes.values()) == [6] * 9

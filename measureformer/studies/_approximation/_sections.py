@@ -4,8 +4,8 @@ from typing import Any
 
 from measureformer.results import Section, Table
 from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
-from measureformer.studies._approximation._cell import SPREADS, Settings
 from measureformer.studies._approximation._task import FLOOR
+from measureformer.studies._approximation._trial import SPREADS, Settings
 
 Runs = dict[str, dict[str, Any]]
 

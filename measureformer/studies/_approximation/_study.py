@@ -7,10 +7,10 @@ import numpy as np
 
 from measureformer.results import Claim, Report
 from measureformer.results._progress import track
-from measureformer.studies._approximation._cell import Settings, run
 from measureformer.studies._approximation._sections import Runs, sections
 from measureformer.studies._approximation._task import FLOOR, TARGETS
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
+from measureformer.studies._approximation._trial import Settings, run
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 _SCALES = {
     "smoke": Settings(
@@ -47,13 +47,13 @@ def approximation(
         directory: Where to keep checkpoints and finished models' results, so that a run resumes.
     """
     require_seed(seed)
-    settings, cells = at_scale(scale, _SCALES), Cells(directory)
+    settings, store = at_scale(scale, _SCALES), Store(directory)
     models = [(width, True) for width in settings.widths] + [(settings.widths[-1], False)]
     runs: Runs = {target: {"transformers": []} for target in TARGETS}
     for target, width, attends in track([(t, *m) for t in TARGETS for m in models], "models"):
         config = (settings, seed, target, width, attends)
-        train = functools.partial(run, *config, cells.scratch(target, config))
-        result = cells.get(target, config, train)
+        train = functools.partial(run, *config, store.scratch(target, config))
+        result = store.get(target, config, train)
         if attends:
             runs[target]["transformers"].append(result)
         else:

@@ -1,1 +1,3 @@
 """The arithmetic study."""
+
+from measureformer.studies._arithmetic._study import arithmetic as arithmetic

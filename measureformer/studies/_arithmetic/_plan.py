@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from measureformer.studies._arithmetic._cell import Cell
+from measureformer.studies._arithmetic._trial import Trial
 from measureformer.tasks import Arithmetic
 
 MODULI = (50, 51, 150, 151, 200, 201)
@@ -12,49 +12,49 @@ EXAMPLES = (100, 400, 1600)
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A row of the report: one cell, trained from `repeats` seeds."""
+    """A row of the report: one trial, trained from `repeats` seeds."""
 
     group: str  # "grid", "moduli" or "ablation"
     name: str
-    cell: Cell
+    trial: Trial
     repeats: int
 
 
 def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
     """List the rows of each scale. The full scale starts with the default one."""
 
-    def cell(task: Arithmetic, encoding: str, digits: int, steps: int, decay: float) -> Cell:
-        return Cell(task, encoding, digits, max(1, round(effort * steps)), decay, layers, dim)
+    def trial(task: Arithmetic, encoding: str, digits: int, steps: int, decay: float) -> Trial:
+        return Trial(task, encoding, digits, max(1, round(effort * steps)), decay, layers, dim)
 
     def plain_sum(encoding: str) -> Entry:
         if encoding == "relative":
             # It learns that the top few columns hold only padding: leave four past 2n.
-            recipe = cell(Arithmetic("sum", width=10), encoding, 3, 600, 0.1)
+            recipe = trial(Arithmetic("sum", width=10), encoding, 3, 600, 0.1)
             recipe = dataclasses.replace(recipe, dropout=0.1, local=True)
         else:
-            recipe = cell(Arithmetic("sum", width=5), encoding, 3, 1200, 0.3)
+            recipe = trial(Arithmetic("sum", width=5), encoding, 3, 1200, 0.3)
         return Entry("grid", "sum", recipe, 3)
 
     def modular(modulus: int, encoding: str) -> Entry:
-        recipe = cell(Arithmetic("sum", width=4, modulus=modulus), encoding, 2, 1400, 0.3)
+        recipe = trial(Arithmetic("sum", width=4, modulus=modulus), encoding, 2, 1400, 0.3)
         return Entry("grid", f"sum mod {modulus}", recipe, 3)
 
     def swept(modulus: int) -> Entry:
         # These are judged at n + 2 digits, which needs a cleaner truncation.
-        recipe = cell(Arithmetic("sum", width=4, modulus=modulus), "absolute", 2, 1800, 0.3)
+        recipe = trial(Arithmetic("sum", width=4, modulus=modulus), "absolute", 2, 1800, 0.3)
         return Entry("moduli", f"sum mod {modulus}", dataclasses.replace(recipe, dropout=0.1), 3)
 
     def product(encoding: str) -> Entry:
         # The middle digits are learned late, and sooner with a gate and a lower rate.
-        recipe = cell(Arithmetic("product", width=3), encoding, 2, 7000, 0.05)
+        recipe = trial(Arithmetic("product", width=3), encoding, 2, 7000, 0.05)
         return Entry("grid", "product", dataclasses.replace(recipe, rate=0.008, gated=True), 3)
 
     def ablation(name: str, **changes: Any) -> Entry:
         return Entry(
-            "ablation", name, dataclasses.replace(plain_sum("absolute").cell, **changes), 1
+            "ablation", name, dataclasses.replace(plain_sum("absolute").trial, **changes), 1
         )
 
-    tiny = cell(Arithmetic("sum", width=2), "absolute", 1, 200, 0.3)
+    tiny = trial(Arithmetic("sum", width=2), "absolute", 1, 200, 0.3)
     smoke = [Entry("grid", "sum", dataclasses.replace(tiny, layers=1, problems=100), 1)]
     default = [plain_sum("absolute"), plain_sum("relative")]
     default += [modular(100, "absolute"), modular(101, "absolute")]

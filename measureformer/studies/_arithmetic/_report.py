@@ -141,14 +141,14 @@ def _fit(row: Row) -> str:
 
 
 def _prediction(row: Row) -> list[Any]:
-    cells = [row["name"], row["encoding"], row["digits"], _fit(row)]
+    entries = [row["name"], row["encoding"], row["digits"], _fit(row)]
     for direction, score in (("downward", _worst_shorter(row)), ("upward", _next_length(row))):
         predicted = row["predicted"][direction]
         verdict = "generalizes" if predicted else "fails"
         if row["fitted"] and score is not None:
             verdict += ": right" if predicted == (score >= _GENERALIZES) else ": wrong"
-        cells += [None if score is None else _percent(score), verdict]
-    return cells
+        entries += [None if score is None else _percent(score), verdict]
+    return entries
 
 
 def _modulus(row: Row) -> list[Any]:

@@ -6,11 +6,11 @@ import numpy as np
 
 from measureformer.results import Report
 from measureformer.results._progress import track
-from measureformer.studies._arithmetic._cell import run_cell
 from measureformer.studies._arithmetic._plan import Entry, plan
 from measureformer.studies._arithmetic._report import claims, sections
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
+from measureformer.studies._arithmetic._trial import run_trial
 from measureformer.studies._decoder import check_size, trained
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 
 def arithmetic(
@@ -40,10 +40,10 @@ def arithmetic(
     check_size(dim=dim, layers=layers, effort=effort)
     require_seed(seed)
     entries = at_scale(scale, plan(dim=dim, layers=layers, effort=effort))
-    cells, rows = Cells(directory), []
+    store, rows = Store(directory), []
     for entry in track(entries, "tasks"):
         repeats = range(entry.repeats)
-        runs = [trained(cells, run_cell, entry.cell, seed=seed, repeat=i) for i in repeats]
+        runs = [trained(store, run_trial, entry.trial, seed=seed, repeat=i) for i in repeats]
         rows.append(_row(entry, runs))
     return Report(
         name="arithmetic",
@@ -56,7 +56,7 @@ def arithmetic(
 
 def _row(entry: Entry, runs: list[dict[str, Any]]) -> dict[str, Any]:
     """Put an entry's predictions beside the medians of its runs."""
-    cell, task = entry.cell, entry.cell.task
+    trial, task = entry.trial, entry.trial.task
     medians = {
         name: np.median([run[name] for run in runs], axis=0).tolist()
         for name in ("fit", "accuracy", "agreement", "truncation_accuracy")
@@ -65,12 +65,12 @@ def _row(entry: Entry, runs: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "group": entry.group,
         "name": entry.name,
-        "encoding": cell.encoding,
-        "digits": cell.digits,
+        "encoding": trial.encoding,
+        "digits": trial.digits,
         "fitted": medians["fit"] >= needed,
         **medians,
-        "predicted": task.generalization(cell.encoding, digits=cell.digits).to_dict(),
-        "formula": task.predicted_accuracy(digits=cell.digits),
-        "cell": cell,
+        "predicted": task.generalization(trial.encoding, digits=trial.digits).to_dict(),
+        "formula": task.predicted_accuracy(digits=trial.digits),
+        "cell": trial,
         "runs": runs,
     }

@@ -7,7 +7,7 @@ import numpy as np
 
 from measureformer.results import Claim, Section, Table
 from measureformer.results._figures import FITTED, PROVEN, WITNESSED, panels
-from measureformer.studies._depth_shift._cell import SHIFT
+from measureformer.studies._depth_shift._trial import SHIFT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,10 +6,10 @@ import math
 
 from measureformer.results import Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._decoder import HEADS, check_size, trained
-from measureformer.studies._depth_shift._cell import Cell, run_cell
 from measureformer.studies._depth_shift._report import claims, sections
+from measureformer.studies._depth_shift._trial import Trial, run_trial
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +58,9 @@ def depth_shift(
     check_size(dim=dim, layers=layers, effort=effort)
     if layers % 2:
         raise ValueError(f"layers must be even, so that wide shapes can have half; got {layers}.")
-    cells, rows = Cells(directory), []
-    for cell in track(_plan(grid, dim, layers, effort), "models"):
-        rows.append(dataclasses.asdict(cell) | trained(cells, run_cell, cell, seed=seed))
+    store, rows = Store(directory), []
+    for trial in track(_plan(grid, dim, layers, effort), "models"):
+        rows.append(dataclasses.asdict(trial) | trained(store, run_trial, trial, seed=seed))
     return Report(
         name="depth-shift",
         config={"scale": scale, "seed": seed, "dim": dim, "layers": layers, "effort": effort},
@@ -70,13 +70,13 @@ def depth_shift(
     )
 
 
-def _plan(grid: _Grid, dim: int, layers: int, effort: float) -> list[Cell]:
-    """List the cells, those that share a compiled shape side by side."""
+def _plan(grid: _Grid, dim: int, layers: int, effort: float) -> list[Trial]:
+    """List the trials, those that share a compiled shape side by side."""
     unit, steps = 2 * HEADS, max(1, round(effort * grid.steps))
-    cells = []
+    trials = []
     for size, aspect, encoding, max_depth in itertools.product(
         grid.sizes, grid.aspects, ("absolute", "rotary"), grid.max_depths
     ):
         width = unit * max(1, round(size * dim / math.sqrt(aspect) / unit))
-        cells.append(Cell(round(aspect * layers), width, max_depth, encoding, steps, grid.words))
-    return cells
+        trials.append(Trial(round(aspect * layers), width, max_depth, encoding, steps, grid.words))
+    return trials

@@ -9,8 +9,8 @@ from measureformer import control, sampling
 from measureformer.core import Measure
 from measureformer.results import Claim, Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._gaussian_flow._sections import sections
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "smoke": {"tokens": 144, "orders": [12], "trials": 2},
@@ -39,7 +39,7 @@ def gaussian_flow(
         directory: Where to keep finished parts, so that an interrupted run resumes.
     """
     require_seed(seed)
-    settings, cells = at_scale(scale, _SETTINGS), Cells(directory)
+    settings, store = at_scale(scale, _SETTINGS), Store(directory)
     config = {"scale": scale, "seed": seed} | settings
     parts = {
         "paths": lambda: _paths(seed, settings["tokens"]),
@@ -47,7 +47,7 @@ def gaussian_flow(
         "closed_forms": lambda: _closed_forms(seed, settings["trials"]),
     }
     with jax.enable_x64(True):
-        results = {name: cells.get(name, config, parts[name]) for name in track(parts, "flows")}
+        results = {name: store.get(name, config, parts[name]) for name in track(parts, "flows")}
         page = sections(results)
     return Report(
         name="gaussian-flow", config=config, results=results, claims=_claims(results), sections=page

@@ -10,8 +10,8 @@ import numpy as np
 
 from measureformer import io, reasoning, training
 from measureformer.core import Attention, Rotary
-from measureformer.studies._cells import Cells
 from measureformer.studies._latent_reasoning._chain import chain_problems, words
+from measureformer.studies._store import Store
 from measureformer.tasks import GraphArithmetic, Graphs
 
 MAX_DEPTH = 6  # of training graphs, as in the paper
@@ -88,9 +88,9 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A recipe and a seed. The model is trained when first needed, and kept beside the cells."""
+    """A recipe and a seed. The model is trained when first needed, and kept in the store."""
 
-    cells: Cells
+    store: Store
     recipe: Recipe
     seed: int
     repeat: int
@@ -101,18 +101,18 @@ class Run:
         def compute() -> Any:
             return function(self._keys[2], self.model, self.recipe, **options)
 
-        return self.cells.get(function.__name__, self._config | options, compute)
+        return self.store.get(function.__name__, self._config | options, compute)
 
     @property
     def file(self) -> str | None:
         """The checkpoint's name within the study's folder."""
-        folder = self.cells.scratch("reasoner", self._config)
+        folder = self.store.scratch("reasoner", self._config)
         return None if folder is None else f"{folder.parent.name}/{folder.name}.safetensors"
 
     @functools.cached_property
     def model(self) -> reasoning.Reasoner:
         """The trained model."""
-        folder = self.cells.scratch("reasoner", self._config)
+        folder = self.store.scratch("reasoner", self._config)
         path = None if folder is None else folder.with_suffix(".safetensors")
         if path is not None and path.exists():
             return io.load(path)

@@ -8,7 +8,6 @@ from measureformer.core._numbers import require_positive
 from measureformer.core._pointwise import require_sizes
 from measureformer.results import Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._latent_reasoning._claims import claims
 from measureformer.studies._latent_reasoning._errors import errors
 from measureformer.studies._latent_reasoning._inside import fourier, heads
@@ -16,6 +15,7 @@ from measureformer.studies._latent_reasoning._page import sections
 from measureformer.studies._latent_reasoning._plan import FULL, Panel, plan
 from measureformer.studies._latent_reasoning._recipe import Run
 from measureformer.studies._latent_reasoning._scores import repair, scores
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 
 def latent_reasoning(
@@ -46,8 +46,8 @@ def latent_reasoning(
         raise ValueError("layers must be 2 or more: one block reads names, the next finds values.")
     require_seed(seed)
     panels = at_scale(scale, plan(dim=dim, layers=layers, effort=effort))
-    cells = Cells(directory)
-    found = {panel.name: _panel(cells, panel, seed) for panel in panels}
+    store = Store(directory)
+    found = {panel.name: _panel(store, panel, seed) for panel in panels}
     return Report(
         name="latent-reasoning",
         config={"scale": scale, "seed": seed, "dim": dim, "layers": layers, "effort": effort},
@@ -57,12 +57,12 @@ def latent_reasoning(
     )
 
 
-def _panel(cells: Cells, panel: Panel, seed: int) -> dict[str, Any]:
+def _panel(store: Store, panel: Panel, seed: int) -> dict[str, Any]:
     """Train and measure a panel's models. Scores are medians; the rest is of the first seed."""
     found: dict[str, Any] = {"sizes": list(panel.sizes), "graphs": panel.graphs, "models": {}}
     for name in track(list(panel.models), panel.name):
         recipe, repeats = panel.models[name], panel.seeds if name == FULL else 1
-        runs = [Run(cells, recipe, seed, repeat) for repeat in range(repeats)]
+        runs = [Run(store, recipe, seed, repeat) for repeat in range(repeats)]
         each = [run.measure(scores, sizes=panel.sizes, count=panel.graphs) for run in runs]
         if recipe.steps is None and recipe.anchored:
             for run, row in zip(runs, each, strict=True):

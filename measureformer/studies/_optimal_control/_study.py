@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from measureformer.results import Claim, Report
+from measureformer.results import Claim, Report, guarantee
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._optimal_control import _search as search
 from measureformer.studies._optimal_control import _training as training
 from measureformer.studies._optimal_control._sections import sections
 from measureformer.studies._optimal_control._tasks import TARGET_NOISE
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ def optimal_control(
     """
     require_seed(seed)
     settings = at_scale(scale, _SETTINGS)
-    results = _measure(settings, seed, Cells(directory))
+    results = _measure(settings, seed, Store(directory))
     return Report(
         name="optimal-control",
         config={"scale": scale, "seed": seed} | dataclasses.asdict(settings),
@@ -95,11 +95,11 @@ def optimal_control(
     )
 
 
-def _measure(settings: _Settings, seed: int, cells: Cells) -> dict[str, Any]:
-    def cell(measure: Callable[..., Any], run: int = 0, **options: Any) -> Any:
+def _measure(settings: _Settings, seed: int, store: Store) -> dict[str, Any]:
+    def stored(measure: Callable[..., Any], run: int = 0, **options: Any) -> Any:
         name, config = measure.__name__, {"seed": seed, "run": run} | options
         rng = np.random.default_rng(zlib.crc32(f"{name} {config}".encode()))
-        return cells.get(name, config, lambda: measure(rng, **options))
+        return store.get(name, config, lambda: measure(rng, **options))
 
     counts, steps = settings.action_counts, settings.steps
 
@@ -107,33 +107,33 @@ def _measure(settings: _Settings, seed: int, cells: Cells) -> dict[str, Any]:
         # The smallest sample has noisy targets too: it is the case that invites overfitting.
         noise = TARGET_NOISE if pairs == min(settings.training_pairs) else 0.0
         runs = [
-            cell(training.gradient_training, run, pairs=pairs, noise=noise, steps=steps)
+            stored(training.gradient_training, run, pairs=pairs, noise=noise, steps=steps)
             for run in track(range(settings.training_runs), f"training on {pairs} pairs")
         ]
         return {"pairs": pairs, "target_noise": noise, "runs": runs}
 
     return {
-        "dp_error": cell(search.exactness, problems=settings.exact_problems),
+        "dp_error": stored(search.exactness, problems=settings.exact_problems),
         "action_counts": counts,
         "action_runs": [
-            cell(training.action_counts, run, counts=counts, steps=steps)
+            stored(training.action_counts, run, counts=counts, steps=steps)
             for run in track(range(settings.action_runs), "nested action sets")
         ],
         "tiny_bounds": [
-            cell(search.tiny_bounds, pairs=pairs, resamples=resamples)
+            stored(search.tiny_bounds, pairs=pairs, resamples=resamples)
             for pairs, resamples in track(settings.tiny_resamples.items(), "bounds, tiny task")
         ],
         "published_bounds": [
-            cell(search.published_bounds, pairs=pairs, resamples=resamples, actions=max(counts))
+            stored(search.published_bounds, pairs=pairs, resamples=resamples, actions=max(counts))
             for pairs, resamples in track(settings.published_resamples.items(), "bounds")
         ],
-        "quantization": cell(
+        "quantization": stored(
             search.quantization,
             grids=settings.grids,
             pairs=settings.grid_pairs,
             actions=max(counts),
         ),
-        "robust_plans": cell(training.robust_plans, resamples=settings.robust_resamples),
+        "robust_plans": stored(training.robust_plans, resamples=settings.robust_resamples),
         "gradient_training": [trained(pairs) for pairs in settings.training_pairs],
     }
 
@@ -181,11 +181,10 @@ def _claims(results: dict[str, Any]) -> list[Claim]:
             largest["bounds"]["finite-class"] / largest["constant_risk"],
             high=1,
         ),
-        Claim.check(
+        guarantee(
             "rounding-over-bound",
             "Rounding moves no output farther than its proven bound.",
             max(row["error"] / row["error_bound"] for row in results["quantization"]),
-            high=1,
         ),
         Claim.check(
             "robust-gain",

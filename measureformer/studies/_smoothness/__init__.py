@@ -1,1 +1,3 @@
 """The smoothness study."""
+
+from measureformer.studies._smoothness._study import smoothness as smoothness

@@ -5,10 +5,18 @@ import zlib
 import jax
 import numpy as np
 
-from measureformer.core import Attention, Embedding, Layer, Measure, Norm, TokenModel, Transformer
-from measureformer.io._pretrained import Tokens, context_length, from_pretrained, tokenize
-from measureformer.studies._probe_model._attention import first_attention
-from measureformer.studies._probe_model._inputs import alice
+from measureformer.core import (
+    Attention,
+    Embedding,
+    Layer,
+    Measure,
+    Norm,
+    TokenModel,
+    Transformer,
+    walk,
+)
+from measureformer.inspection import alice
+from measureformer.io import Tokens, context_length, from_pretrained, tokenize
 
 UNTRAINED = "an untrained model"
 
@@ -37,9 +45,9 @@ def attention_map(block: Layer, mu: Measure) -> tuple[Layer, Attention, Measure]
     In BERT that is attention with its skip and the norm after it. In GPT-2 it is attention alone,
     on the normalised tokens.
     """
-    found = first_attention(block, mu)
+    found = walk.split(block, mu)
     assert found is not None and isinstance(block, Transformer)
-    attention, tokens = found
+    attention, tokens, _ = found
     return (block[:2] if isinstance(block[1], Norm) else attention), attention, tokens
 
 

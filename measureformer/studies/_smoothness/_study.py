@@ -12,11 +12,11 @@ import numpy as np
 
 from measureformer import probes
 from measureformer.core import Layer, Measure, TokenModel
-from measureformer.probes._maps import apply
+from measureformer.inspection import chosen_blocks, log_slope
+from measureformer.io import revision
+from measureformer.probes import apply
 from measureformer.results import Claim, Report
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
-from measureformer.studies._probe_model._blocks import chosen_blocks, log_slope
 from measureformer.studies._smoothness._inputs import (
     UNTRAINED,
     adversarial,
@@ -25,6 +25,7 @@ from measureformer.studies._smoothness._inputs import (
     load,
 )
 from measureformer.studies._smoothness._page import sections
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 _PAPER = "Castin, Ablin and Peyré, arXiv:2312.14820"
 _SMALL = ("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2")
@@ -74,22 +75,28 @@ def smoothness(
         settings = dataclasses.replace(settings, models=tuple(os.fspath(name) for name in models))
     curves = []
     for name in track(settings.models, "models"):
-        curves += _curves(name, settings, seed, Cells(directory))
+        curves += _curves(name, settings, seed, Store(directory))
+    revisions = {name: revision(name) for name in settings.models if name != UNTRAINED}
     return Report(
         name="smoothness",
-        config={"scale": scale, "seed": seed} | dataclasses.asdict(settings),
+        config={
+            "scale": scale,
+            "seed": seed,
+            **dataclasses.asdict(settings),
+            "revisions": revisions,
+        },
         results={"curves": curves},
         claims=_claims(curves, settings.models[: None if models else len(_SMALL)]),
         sections=sections(curves),
     )
 
 
-def _curves(name: str, settings: _Settings, seed: int, cells: Cells) -> list[dict[str, Any]]:
+def _curves(name: str, settings: _Settings, seed: int, store: Store) -> list[dict[str, Any]]:
     model, tokens, limit = load(name)
     lengths = [length for length in settings.lengths if length <= limit]
     if len(lengths) < 2:
         raise ValueError(f"{name} takes only {limit} tokens, too few to fit a slope.")
-    blocks = chosen_blocks(model.body, None)
+    blocks = chosen_blocks(model.body)
     middle = blocks[len(blocks) // 2]
     layers = sorted({blocks[0], middle, blocks[-1]})
     rng = np.random.default_rng(seed)
@@ -102,7 +109,7 @@ def _curves(name: str, settings: _Settings, seed: int, cells: Cells) -> list[dic
         w1_layer = middle if passage == 0 else None
         task: dict[str, Any] = {"ids": ids, "w1_layer": w1_layer, "attack": passage == 0}
         measure = functools.partial(_measure, jax.random.key(seed), model, layers, **task)
-        return cells.get("constants", identity | task, measure)
+        return store.get("constants", identity | task, measure)
 
     table = [
         [constants(passage, length) for passage in range(settings.passages)]
@@ -112,7 +119,9 @@ def _curves(name: str, settings: _Settings, seed: int, cells: Cells) -> list[dic
     for index, layer in enumerate(layers):
         curve = {"model": name, "layer": layer, "lengths": lengths}
         for kind in table[0][0][index]:
-            values = [[cell[index][kind] for cell in row if kind in cell[index]] for row in table]
+            values = [
+                [entry[index][kind] for entry in row if kind in entry[index]] for row in table
+            ]
             curve[kind] = _fit(lengths, np.array(values).T)
         curves.append(curve)
     return curves

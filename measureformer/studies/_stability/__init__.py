@@ -1,1 +1,3 @@
 """The stability study."""
+
+from measureformer.studies._stability._study import stability as stability

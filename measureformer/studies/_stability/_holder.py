@@ -12,8 +12,8 @@ from measureformer.core import Attention, Residual
 from measureformer.results import Claim, Section, Table
 from measureformer.results._figures import FITTED, PROVEN, panels
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells
 from measureformer.studies._stability._part import Part
+from measureformer.studies._store import Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,13 +30,13 @@ class Settings:
     steps: int
 
 
-def exponents(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+def exponents(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:
     """Compare the exponent that a blind search finds with the sharp one and the paper's."""
     runs = []
     cases = [(dim, kappa) for dim in settings.dims for kappa in settings.kappas]
     for index, (dim, kappa) in enumerate(track(cases, "Hölder exponents")):
         search = functools.partial(_search, jax.random.fold_in(key, index), dim, kappa, settings)
-        runs.append(cells.get("holder", [settings, seed, dim, kappa], search))
+        runs.append(store.get("holder", [settings, seed, dim, kappa], search))
     claim = Claim.check(
         "holder-exponent-error",
         "A search that does not know the layer finds the sharp exponent (largest error over κ).",

@@ -11,16 +11,16 @@ from measureformer import bounds, probes
 from measureformer.core import Measure, Norm
 from measureformer.results import Claim, Section, Table
 from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, panels
-from measureformer.studies._cells import Cells
 from measureformer.studies._stability._holder import Settings
 from measureformer.studies._stability._part import Part
+from measureformer.studies._store import Store
 
 _EPS = 1e-5
 
 
-def jump(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+def jump(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:
     """Send two point masses towards the origin from opposite sides."""
-    results = cells.get(
+    results = store.get(
         "layernorm",
         [settings, seed],
         lambda: {"zero": _norm(key, 0.0, settings), "usual": _norm(key, _EPS, settings)},

@@ -13,8 +13,8 @@ from measureformer.core import Attention, Measure, Residual
 from measureformer.results import Claim, Section, Table
 from measureformer.results._figures import panels
 from measureformer.results._progress import track
-from measureformer.studies._cells import Cells
 from measureformer.studies._stability._part import PAPER, Part
+from measureformer.studies._store import Store
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,14 +47,14 @@ class Settings:
     queries: int
 
 
-def self_attention(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+def self_attention(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:
     """Fit the output's sampling rate in each dimension, and on a low-dimensional support."""
     cases = [(law, dim, dim) for law in INPUT_SLOPES for dim in settings.dims]
     cases.append(("normal", _INTRINSIC, _AMBIENT))
     runs = []
     for index, case in enumerate(track(cases, "sampling rates")):
         fit = functools.partial(_self_rate, jax.random.fold_in(key, index), settings, *case)
-        runs.append(cells.get("sampling", [settings, seed, case], fit))
+        runs.append(store.get("sampling", [settings, seed, case], fit))
     claim = Claim.check(
         "sampling-slope-error",
         "Self-attention's output converges at its input's rate, about N^(-1/d) for the intrinsic "
@@ -90,12 +90,12 @@ def self_attention(key: jax.Array, settings: Settings, cells: Cells, seed: int) 
     return Part(runs, [claim], Section("Sampling rates", text, table, figure))
 
 
-def cross_attention(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+def cross_attention(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:
     """Fit the rate in the context's size and in the number of queries."""
     runs = {}
     for index, case in enumerate(track(_CROSS_CASES, "cross-attention rates")):
         fit = functools.partial(_cross_rate, jax.random.fold_in(key, index), settings, case)
-        runs[case] = cells.get("cross", [settings, seed, case], fit)
+        runs[case] = store.get("cross", [settings, seed, case], fit)
     source = f"{PAPER}, Theorem 3.10"
     claims = [
         Claim.check(

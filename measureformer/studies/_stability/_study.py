@@ -5,8 +5,8 @@ import dataclasses
 import jax
 
 from measureformer.results import Report
-from measureformer.studies._cells import Cells, Directory, Scale, at_scale, require_seed
 from measureformer.studies._stability import _holder, _layer_norm, _sampling, _tails
+from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +55,14 @@ def stability(*, scale: Scale = "default", seed: int = 0, directory: Directory =
         directory: Where to keep finished parts, so that a run that was cut short resumes.
     """
     require_seed(seed)
-    settings, cells = at_scale(scale, _SCALES), Cells(directory)
+    settings, store = at_scale(scale, _SCALES), Store(directory)
     keys = jax.random.split(jax.random.key(seed), 5)
     parts = {
-        "tails": _tails.through_depth(keys[0], settings.tails, cells, seed),
-        "holder": _holder.exponents(keys[1], settings.holder, cells, seed),
-        "sampling": _sampling.self_attention(keys[2], settings.sampling, cells, seed),
-        "cross": _sampling.cross_attention(keys[3], settings.sampling, cells, seed),
-        "layernorm": _layer_norm.jump(keys[4], settings.holder, cells, seed),
+        "tails": _tails.through_depth(keys[0], settings.tails, store, seed),
+        "holder": _holder.exponents(keys[1], settings.holder, store, seed),
+        "sampling": _sampling.self_attention(keys[2], settings.sampling, store, seed),
+        "cross": _sampling.cross_attention(keys[3], settings.sampling, store, seed),
+        "layernorm": _layer_norm.jump(keys[4], settings.holder, store, seed),
     }
     return Report(
         name="stability",

@@ -9,11 +9,11 @@ import numpy as np
 
 from measureformer import probes, sampling
 from measureformer.core import Attention, Residual, Transformer
-from measureformer.results import Claim, Section, Table
+from measureformer.results import Claim, Section, Table, guarantee
 from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results._sections import show_log
-from measureformer.studies._cells import Cells
 from measureformer.studies._stability._part import PAPER, Part
+from measureformer.studies._store import Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,21 +30,20 @@ class Settings:
     repeats: int
 
 
-def through_depth(key: jax.Array, settings: Settings, cells: Cells, seed: int) -> Part:
+def through_depth(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:
     """Compare each layer's exact β at α = 2 with the proven one."""
-    results = cells.get("tails", [settings, seed], lambda: _measure(key, settings))
+    results = store.get("tails", [settings, seed], lambda: _measure(key, settings))
     ratio = max(run["largest_ratio"] for run in results.values())
     growth = {
         name: results[name]["beta"][-1][-1] / results[name]["beta"][0][-1]
         for name in ("random", "heavy")
     }
     claims = [
-        Claim.check(
+        guarantee(
             "tail-bound-ratio",
             "After every layer, β is within the proven bound (largest measured / proven).",
             ratio,
             source=f"{PAPER}, Theorem 3.3; the constants are ours",
-            high=1,
         ),
         Claim.check(
             "heavy-tail-growth",
@@ -58,9 +57,9 @@ def through_depth(key: jax.Array, settings: Settings, cells: Cells, seed: int) -
     rows = [
         [layer]
         + [
-            cell
+            entry
             for run in (results["random"], results["aligned"])
-            for cell in (run["beta"][-1][layer], show_log(float(run["log_bound"][layer])))
+            for entry in (run["beta"][-1][layer], show_log(float(run["log_bound"][layer])))
         ]
         for layer in range(settings.depth + 1)
     ]

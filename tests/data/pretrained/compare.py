@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_image
 
 import measureformer as mf
 from measureformer.io._pretrained import prepare_image, tokenize
-from measureformer.studies._probe_model._inputs import alice
+from measureformer.inspection import alice
 
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": hf.AutoModel,

@@ -1,4 +1,4 @@
-"""One cell of the arithmetic study: train one model, and test it at every length."""
+"""One trial of the arithmetic study: train one model, and test it at every length."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from measureformer.tasks._random import Key, generator
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
+class Trial:
     """What one model is trained on, and how."""
 
     task: Arithmetic
@@ -37,32 +37,32 @@ class Cell:
     problems: int = 1000  # test problems per length
 
 
-def run_cell(key: jax.Array, cell: Cell, directory: Path | None) -> dict[str, Any]:
-    """Train the cell's model, and return its scores at each length from 1 to the width."""
+def run_trial(key: jax.Array, trial: Trial, directory: Path | None) -> dict[str, Any]:
+    """Train the trial's model, and return its scores at each length from 1 to the width."""
     model_key, data_key, train_key, test_key = jax.random.split(key, 4)
-    task = cell.task
+    task = trial.task
     model = decoder(
         model_key,
-        encoding=cell.encoding,
+        encoding=trial.encoding,
         vocabulary=task.vocabulary,
         length=len(task.positions()),
-        layers=cell.layers,
-        dim=cell.dim,
-        gated=cell.gated,
-        local=cell.local,
+        layers=trial.layers,
+        dim=trial.dim,
+        gated=trial.gated,
+        local=trial.local,
     )
     result = training.fit(
         train_key,
         model,
         _loss,
-        _batches(data_key, cell),
+        _batches(data_key, trial),
         optimizer=training.muon(
-            cell.steps, rate=cell.rate, adam_rate=cell.rate / 2, decay=cell.decay
+            trial.steps, rate=trial.rate, adam_rate=trial.rate / 2, decay=trial.decay
         ),
-        steps=cell.steps,
+        steps=trial.steps,
         directory=directory,
     )
-    return _scores(test_key, result.model, cell) | {"parameters": parameter_count(model)}
+    return _scores(test_key, result.model, trial) | {"parameters": parameter_count(model)}
 
 
 def _batch(task: Arithmetic, operands: np.ndarray, answers: Any = None) -> tuple[np.ndarray, ...]:
@@ -70,25 +70,25 @@ def _batch(task: Arithmetic, operands: np.ndarray, answers: Any = None) -> tuple
     return tokens[:, :-1], task.positions()[:-1], tokens[:, -task.answer_length :]
 
 
-def _draw(key: Key, cell: Cell, count: int) -> np.ndarray:
-    return cell.task.sample(key, count, digits=cell.digits, both=cell.both)
+def _draw(key: Key, trial: Trial, count: int) -> np.ndarray:
+    return trial.task.sample(key, count, digits=trial.digits, both=trial.both)
 
 
-def _batches(key: jax.Array, cell: Cell) -> Callable[[jax.Array, int], Any]:
+def _batches(key: jax.Array, trial: Trial) -> Callable[[jax.Array, int], Any]:
     """Return the source of training batches, each with a dropout mask for its embeddings."""
-    fixed = None if cell.examples is None else _draw(key, cell, cell.examples)
+    fixed = None if trial.examples is None else _draw(key, trial, trial.examples)
 
     def batches(key: jax.Array, step: int) -> Any:
         rng = generator(key)
         if fixed is None:
-            operands = _draw(rng, cell, cell.batch)
+            operands = _draw(rng, trial, trial.batch)
         else:
-            operands = fixed[(step * cell.batch + np.arange(cell.batch)) % len(fixed)]
-        batch = _batch(cell.task, operands)
-        if not cell.dropout:
+            operands = fixed[(step * trial.batch + np.arange(trial.batch)) % len(fixed)]
+        batch = _batch(trial.task, operands)
+        if not trial.dropout:
             return batch, None
-        kept = rng.random((*batch[0].shape, cell.dim), np.float32) >= cell.dropout
-        return batch, kept * np.float32(1 / (1 - cell.dropout))
+        kept = rng.random((*batch[0].shape, trial.dim), np.float32) >= trial.dropout
+        return batch, kept * np.float32(1 / (1 - trial.dropout))
 
     return batches
 
@@ -119,8 +119,8 @@ def _exact_match(model: TokenModel, batch: Any) -> jax.Array:
     return jnp.all(_answer_logits(model, batch).argmax(-1) == batch[2], axis=-1)
 
 
-def _scores(key: jax.Array, model: TokenModel, cell: Cell) -> dict[str, Any]:
-    task = cell.task
+def _scores(key: jax.Array, model: TokenModel, trial: Trial) -> dict[str, Any]:
+    task = trial.task
 
     def match(operands: np.ndarray, answers: Any = None) -> float:
         return float(np.mean(np.asarray(_exact_match(model, _batch(task, operands, answers)))))
@@ -128,13 +128,13 @@ def _scores(key: jax.Array, model: TokenModel, cell: Cell) -> dict[str, Any]:
     fit_key, *length_keys = jax.random.split(key, 1 + task.width)
     accuracy, agreement, truncation = [], [], []
     for length, length_key in enumerate(length_keys, start=1):
-        operands = task.sample(length_key, cell.problems, digits=length)
-        truncated = task.truncated(operands, digits=cell.digits)
+        operands = task.sample(length_key, trial.problems, digits=length)
+        truncated = task.truncated(operands, digits=trial.digits)
         accuracy.append(match(operands))
-        agreement.append(match(operands, truncated) if length > cell.digits else accuracy[-1])
+        agreement.append(match(operands, truncated) if length > trial.digits else accuracy[-1])
         truncation.append(float(np.mean(truncated == task.answer(operands))))
     return {
-        "fit": match(_draw(fit_key, cell, cell.problems)),
+        "fit": match(_draw(fit_key, trial, trial.problems)),
         "accuracy": accuracy,
         "agreement": agreement,
         "truncation_accuracy": truncation,

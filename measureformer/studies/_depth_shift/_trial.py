@@ -1,4 +1,4 @@
-"""One cell of the depth-shift study: train on shallow Dyck words, and test on deeper ones."""
+"""One trial of the depth-shift study: train on shallow Dyck words, and test on deeper ones."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ SHIFT = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
+class Trial:
     """One configuration: a shape, the deepest nesting seen in training, and an encoding."""
 
     layers: int
@@ -33,41 +33,41 @@ class Cell:
     words: int = 400  # per test law
 
 
-def run_cell(key: jax.Array, cell: Cell, directory: Path | None) -> dict[str, Any]:
-    """Train the cell's model, and measure it under shifts of depth and of position."""
+def run_trial(key: jax.Array, trial: Trial, directory: Path | None) -> dict[str, Any]:
+    """Train the trial's model, and measure it under shifts of depth and of position."""
     model_key, train_key, source_key, *test_keys, odd_key = jax.random.split(key, 4 + len(TESTS))
 
     def draw(key: jax.Array, count: int, deeper: int = 0, push: float = 0.5) -> np.ndarray:
-        cap = cell.max_depth + deeper
+        cap = trial.max_depth + deeper
         return tasks.dyck(key, count, length=LENGTH, kinds=KINDS, max_depth=cap, push=push)
 
     model = decoder(
         model_key,
-        encoding=cell.encoding,
+        encoding=trial.encoding,
         vocabulary=2 * KINDS,
         length=LENGTH - 1,
-        layers=cell.layers,
-        dim=cell.dim,
+        layers=trial.layers,
+        dim=trial.dim,
     )
     model = training.fit(
         train_key,
         model,
         _loss,
         lambda key, step: draw(key, BATCH),
-        optimizer=training.muon(cell.steps, decay=0.03),
-        steps=cell.steps,
+        optimizer=training.muon(trial.steps, decay=0.03),
+        steps=trial.steps,
         directory=directory,
     ).model
 
-    source = draw(source_key, cell.words)
+    source = draw(source_key, trial.words)
     targets = {
-        f"depth {cell.max_depth + deeper}": draw(test_key, cell.words, deeper, push)
+        f"depth {trial.max_depth + deeper}": draw(test_key, trial.words, deeper, push)
         for test_key, (deeper, push) in zip(test_keys, TESTS, strict=True)
     }
     measure = functools.partial(
         probes.shift, source, features=tasks.dyck_features, risk=lambda words: _risk(model, words)
     )
-    odd = {f"depth {cell.max_depth + ODD[0]}": draw(odd_key, cell.words, *ODD)}
+    odd = {f"depth {trial.max_depth + ODD[0]}": draw(odd_key, trial.words, *ODD)}
     # A prefix, so that every shifted position is one that the model was trained on.
     prefix = LENGTH - 1 - SHIFT
     ids, closing = source[:, :prefix], source[:, 1 : prefix + 1] % 2 == 1

@@ -6,14 +6,14 @@ import itertools
 import jax
 import pytest
 
-from measureformer.studies import _cells
+from measureformer.studies import _store
 
 
 @pytest.fixture
 def runs(tmp_path):
-    """A function that asks for one cell, and returns the number of the run that computed it."""
+    """A function that asks for one piece, and returns the number of the run that computed it."""
     count = itertools.count(1).__next__
-    return lambda: _cells.Cells(tmp_path / "out").get("cell", {"seed": 0}, count)
+    return lambda: _store.Store(tmp_path / "out").get("piece", {"seed": 0}, count)
 
 
 @pytest.mark.parametrize("library", ["measureformer", "jax", "jaxlib", "numpy", "optax"])
@@ -35,11 +35,11 @@ def test_another_precision_computes_again(runs):
 def test_an_edited_source_computes_again_and_trains_afresh(runs, tmp_path, monkeypatch):
     source = tmp_path / "package" / "kernels" / "_dense.py"
     source.parent.mkdir(parents=True)
-    monkeypatch.setattr(_cells, "_PACKAGE", source.parents[1])
-    monkeypatch.setattr(_cells, "_code_digest", _cells._code_digest.__wrapped__)
+    monkeypatch.setattr(_store, "_PACKAGE", source.parents[1])
+    monkeypatch.setattr(_store, "_code_digest", _store._code_digest.__wrapped__)
     numbers, folders = [], set()
     for text in "SCALE = 1", "SCALE = 2", "SCALE = 1":
         source.write_text(text)
         numbers.append(runs())
-        folders.add(_cells.Cells(tmp_path).scratch("cell", {}))
+        folders.add(_store.Store(tmp_path).scratch("piece", {}))
     assert numbers == [1, 2, 1] and len(folders) == 2

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import measureformer as mf
-from measureformer import studies
-from measureformer.studies._probe._sample import sample
+from measureformer import bounds, studies
+from measureformer.cli import main
+from measureformer.inspection._tokens import from_cloud
 
 
 def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
@@ -26,7 +27,7 @@ def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
 
 
 def test_cross_attention_is_probed_on_both_sides(monkeypatch):
-    monkeypatch.setattr("measureformer.studies._probe._measure._SEARCH_WEIGHTS", 0)
+    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
     rng = np.random.default_rng(0)
     mu, eta = mf.Measure(rng.normal(size=(8, 3))), mf.Measure(rng.normal(size=(8, 2)))
     report = studies.probe(mu, queries=eta, depth=1, heads=1)
@@ -40,10 +41,10 @@ def test_a_subsample_keeps_the_outermost_tokens_and_the_mean():
     rng = np.random.default_rng(0)
     points, weights = rng.normal(size=(100_000, 2)), rng.dirichlet(np.ones(100_000))
     weights *= np.exp(points[:, 0]) / (weights @ np.exp(points[:, 0]))
-    chosen = sample(mf.Measure(points, weights), mf.Transformer(), seed=0)
+    chosen = from_cloud(mf.Measure(points, weights), mf.Transformer(), seed=0)
     furthest = np.linalg.norm(points, axis=1).argmax()
-    assert len(chosen.rows) <= 2048 and "100,000" in chosen.note
-    kept = np.asarray(chosen.cloud.weights)
+    assert len(chosen.rows) <= 2048 and "100,000" in chosen.subsample
+    kept = np.asarray(chosen.mu.weights)
     assert kept[chosen.rows == furthest] == pytest.approx(weights[furthest], rel=1e-4)
     np.testing.assert_allclose(kept @ points[chosen.rows], weights @ points, atol=0.1)
 
@@ -53,3 +54,21 @@ def test_a_misfit_or_oversized_model_is_refused():
         studies.probe(mf.Measure([0.0]), model=mf.Linear.init(jax.random.key(0), dim=2))
     with pytest.raises(ValueError, match="limits"):
         studies.probe(mf.Measure(np.zeros((2, 100_000))))
+
+
+def test_a_witness_above_its_bound_heads_the_report_and_fails_the_command(
+    monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    np.save(tmp_path / "cloud.npy", np.random.default_rng(0).normal(size=(8, 1)))
+    command = ["probe", str(tmp_path / "cloud.npy"), "--depth", "1", "--out", str(tmp_path)]
+    assert main(command) == 0
+    assert "exceeds its proven bound" not in str(capsys.readouterr())
+
+    monkeypatch.setattr(bounds, "log_lipschitz", lambda *_, **__: -1000.0)
+    assert main(command) == 1
+    assert capsys.readouterr().out.startswith(
+        "A witness exceeds its proven bound (tokens-under-ball"
+    )
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.index("exceeds its proven bound") < page.index("<h2>")

@@ -1,7 +1,9 @@
+import dataclasses
 import json
 import math
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +12,10 @@ import pytest
 
 import measureformer as mf
 from measureformer import studies
-from measureformer.io._pretrained import tokenize
-from measureformer.studies._probe_model import _study as _probe_model
-from measureformer.studies._probe_model._attention import sink
-from measureformer.studies._probe_model._blocks import subsets
-from measureformer.studies._probe_model._inputs import Input
-from measureformer.studies._probe_model._page import sections
-from measureformer.studies._probe_model._study import probe_layers
+from measureformer.core import walk
+from measureformer.inspection import _probe
+from measureformer.inspection._blocks import chosen_blocks, sink
+from measureformer.inspection._tokens import from_cloud
 
 DATA = Path(__file__).parents[1] / "data"
 TINY = DATA / "pretrained"
@@ -27,19 +26,34 @@ def claim(report, name):
     return next(claim for claim in report.claims if claim.name == name)
 
 
+def probe_layers(layer, mu):
+    return _probe._report(layer, from_cloud(mu, layer, 0), [], chosen_blocks(layer), {}, 0)
+
+
 def dense_jacobian(layer, mu):
     return np.asarray(jax.jit(jax.jacfwd(lambda x: layer(mu.replace(points=x)).points))(mu.points))
 
 
 @pytest.fixture(scope="module")
-def bert():
-    return studies.probe_model(TINY / "bert", text=TEXT)
+def bert_and_findings():
+    with mock.patch.object(_probe, "sections", wraps=_probe.sections) as sections:
+        return studies.probe_model(TINY / "bert", text=TEXT), sections.call_args.args[0]
+
+
+@pytest.fixture
+def bert(bert_and_findings):
+    return bert_and_findings[0]
+
+
+@pytest.fixture
+def findings(bert_and_findings):
+    return bert_and_findings[1]
 
 
 @pytest.fixture(scope="module")
 def second_block():
     model = mf.from_pretrained(TINY / "bert")
-    return model.body[1], model.body[0](model.embed(tokenize(TINY / "bert", TEXT).ids))
+    return model.body[1], model.body[0](model.embed(mf.tokenize(TINY / "bert", TEXT).ids))
 
 
 def test_constants_match_the_dense_jacobian(bert, second_block):
@@ -92,20 +106,19 @@ def test_the_sink_matches_an_explicit_softmax():
         mass = np.tril(np.exp(scores) * weights)
         return weights @ (mass / mass.sum(axis=2, keepdims=True)).mean(axis=0)
 
-    found = sink(attention, mf.Measure(x, weights, positions=np.arange(5)))
-    assert found["token"] == received(scores).argmax()
-    assert found["share"] == pytest.approx(received(scores).max(), rel=1e-5)
-    even = received(0 * scores)[found["token"]]
-    assert found["share_if_scores_were_equal"] == pytest.approx(even, rel=1e-5)
+    found = sink(walk.split(attention, mf.Measure(x, weights, positions=np.arange(5))), range(5))
+    assert found.token == received(scores).argmax()
+    assert found.share == pytest.approx(received(scores).max(), rel=1e-5)
+    even = received(0 * scores)[found.token]
+    assert found.share_if_scores_were_equal == pytest.approx(even, rel=1e-5)
 
 
-def test_the_page_shows_the_text_as_text(bert):
+def test_the_page_shows_the_text_as_text(bert, findings):
     assert bert.results["input"]["labels"] == ["[CLS]", "alice", "was", "so", "very", "[SEP]"]
     assert not bert.results["input"]["cut"]
-    given = Input(mf.Measure(np.zeros(6)), [], "", pieces=6 * ["<b>$"], total=9)
-    report = mf.Report(
-        name="probe", config={}, results={}, sections=sections(given, bert.results["layers"])
-    )
+    tokens = dataclasses.replace(findings.tokens, pieces=6 * ["<b>$"], total=9)
+    sections = _probe.sections(dataclasses.replace(findings, tokens=tokens), {})
+    report = mf.Report(name="probe", config={}, results={}, sections=sections)
     page = report.to_html()
     assert "«&lt;b&gt;$»" in page and "<b>" not in page
     assert "(vacuous)" in page and "first 6 of 9 tokens" in repr(report)
@@ -129,9 +142,9 @@ def test_a_picture_is_probed_patch_by_patch():
     assert claim(report, "witness-below-certificate").holds
 
 
-def test_a_cut_is_always_stated(monkeypatch, bert):
-    monkeypatch.setattr(_probe_model, "measure_blocks", lambda *_: bert.results["layers"])
-    monkeypatch.setattr(_probe_model, "sections", lambda *_: [])
+def test_a_cut_is_always_stated(monkeypatch, findings):
+    monkeypatch.setattr(_probe, "measure_blocks", lambda *_: findings.blocks)
+    monkeypatch.setattr(_probe, "sections", lambda *_: [])
     with pytest.warns(UserWarning, match="42 tokens and was cut: only the first 32"):
         report = studies.probe_model(TINY / "bert", text=40 * "so ")
     assert report.results["input"]["cut"] and claim(report, "tokens-probed").measured == 32
@@ -164,7 +177,7 @@ def test_a_users_layer_on_one_token_is_measured_without_bounds():
 
 
 def test_subsets_are_nested_and_skip_padding():
-    small, large = subsets(mf.Measure(np.arange(20.0), np.arange(20) >= 4), seed=0)
+    small, large = from_cloud(mf.Measure(np.arange(20.0), np.arange(20) >= 4), None, 0).shorter
     assert (len(small.points), len(large.points)) == (4, 8)
     assert set(small.points[:, 0].tolist()) < set(large.points[:, 0].tolist()) < set(range(4, 20))
 

@@ -1,4 +1,4 @@
-"""What every study shares: its scales, and finished cells kept on disk so that it can resume."""
+"""What every study shares: its scales, and finished pieces kept on disk so that it can resume."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ def require_seed(seed: int) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cells:
+class Store:
     """The independent pieces of a study, each stored under a digest of all that determines it.
 
     That is its configuration, this package's files, the libraries' versions, the kind of device
@@ -57,7 +57,7 @@ class Cells:
             require_writable(self.directory)
 
     def get(self, name: str, config: Any, compute: Callable[[], Any]) -> Any:
-        """Return `compute()` as plain JSON data, from disk if this cell has finished before."""
+        """Return `compute()` as plain JSON data, from disk if this piece has finished before."""
         stem = self.scratch(name, config)
         if stem is None:
             return plain(compute())
@@ -71,7 +71,7 @@ class Cells:
         return result
 
     def scratch(self, name: str, config: Any) -> Path | None:
-        """Return a folder name of this cell's own, for training checkpoints."""
+        """Return a folder name of this piece's own, for training checkpoints."""
         if self.directory is None:
             return None
         key = json.dumps([plain(config), _code_digest(), _environment()], sort_keys=True)

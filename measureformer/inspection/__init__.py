@@ -1,0 +1,13 @@
+"""The main job: from a model and its tokens to a report on how far its output can move.
+
+The files are the steps, in order. `_probe` takes the arguments, and `_tokens` chooses what is
+probed. `_whole` and `_blocks` measure, and return the records of `_findings`. `_layouts` writes
+those as JSON, `_claims` checks them, and `_page` shows them with the help of `_figures`.
+"""
+
+from measureformer.inspection._blocks import chosen_blocks as chosen_blocks
+from measureformer.inspection._blocks import log_slope as log_slope
+from measureformer.inspection._probe import probe, probe_model
+from measureformer.inspection._tokens import alice as alice
+
+__all__ = ["probe", "probe_model"]

@@ -1,0 +1,56 @@
+"""What a report concludes, and its checks of each witness against its derivative and its bounds."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from measureformer.inspection._findings import BOUND_NAMES, METRICS, Block, Findings, Response
+from measureformer.inspection._tokens import TokenSet
+from measureformer.results import Claim, guarantee
+
+
+def claims(found: Findings) -> list[Claim]:
+    """Return those on the whole model, then those on its blocks."""
+    whole = [claim for response in found.responses for claim in _of_response(response)]
+    return whole + (list(_of_blocks(found.tokens, found.blocks)) if found.blocks else [])
+
+
+def _of_response(found: Response) -> Iterator[Claim]:
+    role = found.role
+    for metric, constant in found.constants.items():
+        derivative = constant.witness.derivative
+        yield Claim.check(
+            f"{role}-{metric}-confirmed",
+            f"Exact transport confirms the {metric.upper()} derivative in the {role} "
+            "(relative gap).",
+            abs(constant.ratio - derivative) / (derivative or 1),
+            high=0.01,
+        )
+    for kind, bound in found.bounds.items():
+        if bound.share is not None:
+            name = BOUND_NAMES[kind].lower()
+            statement = f"No move of the {role} exceeds the {name} (witnessed / proven)."
+            yield guarantee(f"{role}-under-{kind}-bound", statement, bound.share)
+
+
+def _of_blocks(tokens: TokenSet, blocks: list[Block]) -> Iterator[Claim]:
+    if tokens.is_cut:
+        yield Claim.check("tokens-probed", tokens.description, len(tokens))
+    for metric in METRICS:
+        name = metric.upper()
+        worst = max(blocks, key=lambda block: block.whole.constants[metric].ratio)
+        constant = worst.whole.constants[metric]
+        statement = (
+            f"The largest witnessed {name} constant of a block is in layer {worst.index}, at "
+            f"token {tokens.name(constant.token)}."
+        )
+        yield Claim.check(f"largest-{metric}", statement, constant.ratio)
+        slopes = [block.growth[metric].slope for block in blocks]
+        if np.isfinite(slopes).all():
+            statement = f"Mean fitted slope of the attention sublayer's {name} constant in length."
+            yield Claim.check(f"{metric}-slope", statement, np.mean(slopes))
+
+    parts = [part for block in blocks for part in (block.whole, block.sublayer)]
+    if shares := [share for part in parts if (share := part.bounds["local"].share) is not None]:
+        statement = "No witness exceeds its local certificate (the largest ratio of the two)."
+        yield guarantee("witness-below-certificate", statement, max(shares))

@@ -1,1 +1,0 @@
-"""The main report, on a pretrained model."""
