@@ -6,10 +6,17 @@ import math
 import numpy as np
 
 from measureformer.bounds._circuit import Circuit
-from measureformer.bounds._cloud import Cloud, Softmax, row_blocks, squared_distances
 from measureformer.bounds._numbers import as_number, log_sum, log_times, round_up, saturating
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
-from measureformer.core import Layer, Measure
+from measureformer.bounds._softmax import (
+    Softmax,
+    added,
+    read_cloud,
+    row_blocks,
+    squared_distances,
+    through,
+)
+from measureformer.core import Cloud, Layer, Measure
 
 
 @saturating
@@ -52,10 +59,10 @@ def log_hull_lipschitz(
     """
     margin = as_number(margin, "margin")
     circuit = Circuit(layer)
-    context = _Hull(Cloud.of(mu, "mu"), 0.0, margin, attended=False)
+    context = _Hull(read_cloud(mu, "mu"), 0.0, margin, attended=False)
     if queries is None:
         return round_up(circuit.run(context).log_gain)
-    fixed = _Hull(Cloud.of(queries, "queries"), -math.inf, margin, attended=False)
+    fixed = _Hull(read_cloud(queries, "queries"), -math.inf, margin, attended=False)
     return round_up(circuit.run(context, fixed).log_gain)
 
 
@@ -70,7 +77,7 @@ class _Hull:
 
     def attend(self, layer: Heads, context: "_Hull") -> "_Hull":
         _require_covered(layer, context)
-        log_received = np.full(len(context.cloud.tokens), -np.inf)
+        log_received = np.full(len(context.cloud), -np.inf)
         query_gain, output = 0.0, layer.constant
         for head in layer.heads:
             softmax = Softmax(layer, head, context.cloud, self.cloud)
@@ -93,18 +100,18 @@ class _Hull:
         return _Hull(self.cloud.at(output), log_gain, self.margin, attended=True)
 
     def transform(self, layer: Map) -> "_Hull":
-        return self._scaled(self.cloud.through(layer), np.log(layer.lipschitz))
+        return self._scaled(through(layer, self.cloud), np.log(layer.lipschitz))
 
     def normalise(self, layer: Normaliser) -> "_Hull":
-        cloud = self.cloud.through(layer)
+        cloud = through(layer, self.cloud)
         # Dunkl-Williams: the slope from x to any z is at most 2G / (σ(x) + σ(z)).
-        deviations = layer.least_deviation(self.cloud.tokens).min() + math.sqrt(layer.eps)
+        deviations = layer.least_deviation(self.cloud.points).min() + math.sqrt(layer.eps)
         return self._scaled(cloud, log_times(np.log(2 * layer.gain), -np.log(deviations)))
 
     def add(self, other: "_Hull") -> "_Hull":
         log_gain = np.logaddexp(self.log_gain, other.log_gain)
         attended = self.attended or other.attended
-        return _Hull(self.cloud.plus(other.cloud), log_gain, self.margin, attended)
+        return _Hull(added(self.cloud, other.cloud), log_gain, self.margin, attended)
 
     def _scaled(self, cloud: Cloud, log_slope: float) -> "_Hull":
         return dataclasses.replace(self, cloud=cloud, log_gain=log_times(log_slope, self.log_gain))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from measureformer.bounds._circuit import Circuit
-from measureformer.bounds._cloud import Cloud, Softmax, inflated_squares, squared_distances
 from measureformer.bounds._numbers import (
     as_number,
     finite_peak,
@@ -18,7 +17,15 @@ from measureformer.bounds._numbers import (
     times,
 )
 from measureformer.bounds._parts import Head, Heads, Map, Normaliser
-from measureformer.core import Layer, Measure
+from measureformer.bounds._softmax import (
+    Softmax,
+    added,
+    inflated_squares,
+    read_cloud,
+    squared_distances,
+    through,
+)
+from measureformer.core import Cloud, Layer, Measure
 
 # Past these sizes a trace stands in for the top eigenvalue of each query's covariance.
 _MAX_WIDTH, _MAX_PRODUCTS = 128, 2**32
@@ -67,13 +74,13 @@ def log_local_lipschitz(
     margin = as_number(margin, "margin")
     circuit = Circuit(model)
     tape: list[_Balls] = []
-    cloud = Cloud.of(mu, "mu")
-    context = _Balls(cloud, np.full(len(cloud.tokens), margin), (), tape)
+    cloud = read_cloud(mu, "mu")
+    context = _Balls(cloud, np.full(len(cloud), margin), (), tape)
     if queries is None:
         output = circuit.run(context)
     else:
-        fixed = Cloud.of(queries, "queries")
-        output = circuit.run(context, _Balls(fixed, np.zeros(len(fixed.tokens)), (), tape))
+        fixed = read_cloud(queries, "queries")
+        output = circuit.run(context, _Balls(fixed, np.zeros(len(fixed)), (), tape))
     # As in backpropagation, but with norms for Jacobians: what does moving each token cost?
     log_costs = {output: output.cloud.log_weights}
     for balls in reversed(tape):
@@ -114,17 +121,17 @@ class _Balls:
 
     def transform(self, layer: Map) -> "_Balls":
         sources = ((self, _scaling(layer.lipschitz)),)
-        return _Balls(self.cloud.through(layer), layer.lipschitz * self.radii, sources, self.tape)
+        return _Balls(through(layer, self.cloud), layer.lipschitz * self.radii, sources, self.tape)
 
     def normalise(self, layer: Normaliser) -> "_Balls":
-        cloud = self.cloud.through(layer)
-        slopes = times(layer.gain, 1 / layer.least_deviation(self.cloud.tokens, self.radii))
+        cloud = through(layer, self.cloud)
+        slopes = times(layer.gain, 1 / layer.least_deviation(self.cloud.points, self.radii))
         radii = np.minimum(times(slopes, self.radii), 2 * layer.reach)
         return _Balls(cloud, radii, ((self, _scaling(slopes)),), self.tape)
 
     def add(self, other: "_Balls") -> "_Balls":
         sources = ((self, _scaling(1.0)), (other, _scaling(1.0)))
-        return _Balls(self.cloud.plus(other.cloud), self.radii + other.radii, sources, self.tape)
+        return _Balls(added(self.cloud, other.cloud), self.radii + other.radii, sources, self.tape)
 
 
 def _scaling(slopes: np.ndarray | float) -> _Pullback:

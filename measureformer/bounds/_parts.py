@@ -126,8 +126,8 @@ class Normaliser:
 
     def least_deviation(self, tokens: np.ndarray, radii: np.ndarray | float = 0.0) -> np.ndarray:
         """Return the least σ within `radii` of each token."""
-        lengths = np.maximum(np.linalg.norm(self.centre(tokens), axis=1) - radii, 0)
-        return np.sqrt(lengths**2 / self.dim + self.eps)
+        lengths = np.hypot.reduce(self.centre(tokens), axis=1, initial=0.0)  # squares may overflow
+        return np.hypot(np.maximum(lengths - radii, 0) / math.sqrt(self.dim), math.sqrt(self.eps))
 
     def apply(self, tokens: np.ndarray) -> np.ndarray:
         """Normalise each token."""

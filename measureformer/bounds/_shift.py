@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from measureformer.bounds._numbers import as_array, as_number
-from measureformer.core import Measure
+from measureformer.core import Cloud, Measure
 
 
 def shifted_risk(risk: float, distance: float, *, lipschitz: float, misfit: float = 0.0) -> float:
@@ -49,11 +49,11 @@ def depth_floor(
         0.25
     """
     reach = as_number(layers, "layers") * as_number(depth_per_layer, "depth_per_layer")
-    values = as_array(depths.points if isinstance(depths, Measure) else depths, "depths")
+    cloud = Cloud.of(depths, "depths") if isinstance(depths, Measure) else None
+    values = as_array(depths, "depths") if cloud is None else cloud.points
     if values.size == 0 or values.shape[1:] not in ((), (1,)) or values.ndim == 0:
         raise ValueError(f"depths needs one number per problem, but has shape {values.shape}.")
-    weights = as_array(depths.weights, "depths") if isinstance(depths, Measure) else None
-    too_deep = np.average(values.ravel() > reach, weights=weights)
+    too_deep = np.average(values.ravel() > reach, weights=None if cloud is None else cloud.weights)
     return as_number(constant, "constant") * float(too_deep)
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._atoms import as_points, near_origin, power_of_two
-from measureformer.core._measure import Measure, require_measure
+from measureformer.core import Measure, near_origin, power_of_two
+from measureformer.core._atoms import as_points
+from measureformer.core._measure import require_measure
 from measureformer.core._pointwise import require_sizes
 from measureformer.core._pytree import is_concrete, keeps_float64
 
@@ -25,10 +26,10 @@ def quantize(
 ) -> Measure:
     """Reduce a measure to `size` weighted atoms, by weighted k-means.
 
-    Each new atom sits at the mean of a cell of old ones and carries their mass, so the mean of
-    `mu` is kept. The cells come from greedy k-means++ and Lloyd's iteration, which find a local
+    Each new atom sits at the mean of a cluster of old ones and carries their mass, so the mean of
+    `mu` is kept. The clusters come from greedy k-means++ and Lloyd's iteration, which find a local
     optimum. Positions are dropped, so the result serves maps that do not read them. It works under
-    `jit` and `vmap` with `size` static, and derivatives hold the cells fixed.
+    `jit` and `vmap` with `size` static, and derivatives hold the clusters fixed.
 
     Args:
         key: A random key.
@@ -37,7 +38,7 @@ def quantize(
             it comes back as it is.
         keep: Indices of atoms that stay exactly as they are, such as an attention sink. They
             count towards `size`, and come first.
-        features: `[n, k]`. Cells are formed by distance between these, in place of the points.
+        features: `[n, k]`. Clusters are formed by distance between these, in place of the points.
 
     Examples:
         >>> mu = Measure([0.0, 1.0, 2.0, 9.0])
@@ -62,7 +63,7 @@ def quantize(
         real = np.asarray(mu.log_weights) > -np.inf
         if not np.isfinite(np.asarray(features)[real]).all():
             raise ValueError("features must be finite at every atom that has mass.")
-    return merge(mu, find_cells(key, features, mu.log_weights, keep, size, size), size)
+    return merge_clusters(mu, find_clusters(key, features, mu.log_weights, keep, size, size), size)
 
 
 def as_indices(keep: Any, n: int) -> jax.Array:
@@ -77,7 +78,7 @@ def as_indices(keep: Any, n: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-def find_cells(
+def find_clusters(
     key: jax.Array,
     features: jax.Array,
     log_weights: jax.Array,
@@ -85,34 +86,36 @@ def find_cells(
     size: int | jax.Array,
     capacity: int,
 ) -> jax.Array:
-    """Return each atom's cell, below `size`. All sizes up to `capacity` share one compilation."""
+    """Return each atom's cluster, below `size`. Sizes up to `capacity` share one compilation."""
     features, log_weights = jax.lax.stop_gradient((features, log_weights))
     log_weights = log_weights.at[keep].set(-jnp.inf)
     x = _standardised(features.astype(jnp.result_type(features, jnp.float32)), log_weights)
     count, slots = size - len(keep), capacity - len(keep)
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        step, _, cells = state
-        centres, log_masses = _centroids(x, log_weights, cells, slots)
-        return step + 1, cells, _nearest(x, centres, log_masses > -jnp.inf)
+        step, _, clusters = state
+        centres, log_masses = _centroids(x, log_weights, clusters, slots)
+        return step + 1, clusters, _nearest(x, centres, log_masses > -jnp.inf)
 
     def is_moving(state: tuple[Any, ...]) -> jax.Array:
-        step, before, cells = state
-        return (step < _MAX_STEPS) & (before != cells).any()
+        step, before, clusters = state
+        return (step < _MAX_STEPS) & (before != clusters).any()
 
-    cells = _seed(key, x, log_weights, count)
-    *_, cells = jax.lax.while_loop(is_moving, improve, (0, jnp.full_like(cells, -1), cells))
-    return (cells + len(keep)).at[keep].set(jnp.arange(len(keep), dtype=cells.dtype))
+    clusters = _seed(key, x, log_weights, count)
+    *_, clusters = jax.lax.while_loop(
+        is_moving, improve, (0, jnp.full_like(clusters, -1), clusters)
+    )
+    return (clusters + len(keep)).at[keep].set(jnp.arange(len(keep), dtype=clusters.dtype))
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-def merge(mu: Measure, cells: jax.Array, capacity: int) -> Measure:
-    """Replace each cell by one atom at its mean. An empty cell becomes padding at a real atom."""
+def merge_clusters(mu: Measure, clusters: jax.Array, capacity: int) -> Measure:
+    """Replace each cluster by one atom at its mean. An empty one is padding at a real atom."""
     x = jnp.where(jnp.isneginf(mu.log_weights)[:, None], 0, mu.points)
     x = x.astype(jnp.result_type(x, mu.log_weights))
-    # In a unit of its own, no cell's sums overflow, and none of their terms is flushed to 0.
-    units = power_of_two(jax.ops.segment_max(jnp.abs(jax.lax.stop_gradient(x)), cells, capacity))
-    centres, log_masses = _centroids(x / units[cells], mu.log_weights, cells, capacity)
+    # In a unit of its own, no cluster's sums overflow, and none of their terms is flushed to 0.
+    units = power_of_two(jax.ops.segment_max(jnp.abs(jax.lax.stop_gradient(x)), clusters, capacity))
+    centres, log_masses = _centroids(x / units[clusters], mu.log_weights, clusters, capacity)
     centres *= units
     filler = centres[jnp.argmax(log_masses)][None]
     centres = jnp.where(jnp.isneginf(log_masses)[:, None], filler, centres)
@@ -136,14 +139,16 @@ def _seed(key: jax.Array, x: jax.Array, log_weights: jax.Array, count: Any) -> j
     """Add centres one by one: the best of a few atoms, drawn in proportion to their error."""
 
     def add(index: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        errors, cells = state
+        errors, clusters = state
         log_errors = log_weights + jnp.log(errors)
         odds = jnp.exp(log_errors - jnp.nan_to_num(log_errors.max()))
         trials = jax.random.choice(jax.random.fold_in(key, index), len(x), (6,), p=odds)
         squares = jax.vmap(_squares, (None, 0))(x, x[trials])
         costs = jnp.minimum(squares, errors[None]) @ jnp.exp(log_weights).astype(x.dtype)
         best = squares[jnp.argmin(costs)]
-        return jnp.minimum(best, errors), jnp.where(best < errors, index, cells).astype(jnp.int32)
+        return jnp.minimum(best, errors), jnp.where(best < errors, index, clusters).astype(
+            jnp.int32
+        )
 
     beyond = 5 * x.shape[1] * jnp.maximum(jnp.abs(x).max(), 1) ** 2  # every squared distance
     start = jnp.full(len(x), beyond), jnp.zeros(len(x), jnp.int32)
@@ -189,25 +194,27 @@ def _squares(x: jax.Array, point: jax.Array) -> jax.Array:
 
 
 def _centroids(
-    x: jax.Array, log_weights: jax.Array, cells: jax.Array, count: int
+    x: jax.Array, log_weights: jax.Array, clusters: jax.Array, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Return each cell's mean and log-mass. Masses too small for a float keep their logarithms."""
-    peaks = jax.ops.segment_max(jax.lax.stop_gradient(log_weights), cells, count)
+    """Return each cluster's mean and log-mass, which holds masses too small for a float."""
+    peaks = jax.ops.segment_max(jax.lax.stop_gradient(log_weights), clusters, count)
     empty = jnp.isneginf(peaks)
-    shares = jnp.exp(log_weights - jnp.where(empty, 0, peaks)[cells])
-    totals = jnp.where(empty, 1, _cell_sums(shares, cells, count))
-    shares = (shares / totals[cells])[:, None]
-    # A rough mean is corrected by the mean offset from it, whose rounding is relative to the cell's
-    # width and not to its distance from 0.
-    rough = jax.lax.stop_gradient(_cell_sums(shares * x, cells, count))
-    return rough + _cell_sums(shares * (x - rough[cells]), cells, count), peaks + jnp.log(totals)
+    shares = jnp.exp(log_weights - jnp.where(empty, 0, peaks)[clusters])
+    totals = jnp.where(empty, 1, _cluster_sums(shares, clusters, count))
+    shares = (shares / totals[clusters])[:, None]
+    # A rough mean is corrected by the mean offset from it, whose rounding is relative to the
+    # cluster's width and not to its distance from 0.
+    rough = jax.lax.stop_gradient(_cluster_sums(shares * x, clusters, count))
+    return rough + _cluster_sums(shares * (x - rough[clusters]), clusters, count), peaks + jnp.log(
+        totals
+    )
 
 
-def _cell_sums(values: jax.Array, cells: jax.Array, count: int) -> jax.Array:
-    """Sum each cell's values in blocks of atoms, since one long running sum drifts."""
+def _cluster_sums(values: jax.Array, clusters: jax.Array, count: int) -> jax.Array:
+    """Sum each cluster's values in blocks of atoms, since one long running sum drifts."""
     size = max(_BLOCK, 4 * count)
-    blocks = -(-len(cells) // size)
-    slots = jnp.arange(len(cells)) // size * count + cells
+    blocks = -(-len(clusters) // size)
+    slots = jnp.arange(len(clusters)) // size * count + clusters
     sums = jax.ops.segment_sum(values, slots, blocks * count)
     # The barrier keeps XLA from starting the running sums at whatever is added to them next.
     return jax.lax.optimization_barrier(sums).reshape(blocks, count, *values.shape[1:]).sum(0)

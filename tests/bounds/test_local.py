@@ -10,7 +10,8 @@ from scipy.special import softmax
 
 import measureformer as mf
 from measureformer import bounds
-from measureformer.bounds import _circuit, _cloud, _local
+from measureformer.bounds import _circuit, _local, _softmax
+from measureformer.core import Cloud
 from tests.bounds import models
 from tests.bounds.models import DIM, TOKENS, apply, exact_w1, mean_move, one_head, scales, seeds
 
@@ -60,11 +61,11 @@ def test_every_slope_and_radius_of_a_head_holds_at_the_corners(seed, scale, marg
     shares = softmax(a * x * y + log_weights, axis=1)
     means = np.sum(shares * y, axis=1, keepdims=True)
 
-    context = _local._Balls(_cloud.Cloud(centres[:3, None], log_weights, None), radii[:3], (), [])
-    query = _local._Balls(_cloud.Cloud(centres[3:, None], np.zeros(1), None), radii[3:], (), [])
+    context = _local._Balls(Cloud(centres[:3, None], log_weights, None), radii[:3], (), [])
+    query = _local._Balls(Cloud(centres[3:, None], np.zeros(1), None), radii[3:], (), [])
     output = _circuit.Circuit(one_head(a)).run(context, query)
     token_slopes, query_slope = (np.exp(back(np.zeros(1))) + 1e-12 for _, back in output.sources)
-    assert np.all(np.abs(means - output.cloud.tokens) <= output.radii + 1e-12)
+    assert np.all(np.abs(means - output.cloud.points) <= output.radii + 1e-12)
     assert np.all(np.abs(shares * (1 + (y - means) * a * x)) <= token_slopes)
     assert np.all(np.abs(a * np.sum(shares * (y - means) ** 2, axis=1)) <= query_slope)
 
@@ -74,10 +75,10 @@ def test_every_slope_and_radius_of_a_head_holds_at_the_corners(seed, scale, marg
 def test_outputs_stay_in_their_balls(name, seed, margin):
     rng = np.random.default_rng(seed)
     model, mu = models.MODELS[name](rng, 1.0), models.cloud(rng)
-    inputs = _local._Balls(_cloud.Cloud.of(mu, "mu"), np.full(TOKENS, margin), (), [])
+    inputs = _local._Balls(_softmax.read_cloud(mu, "mu"), np.full(TOKENS, margin), (), [])
     balls = _circuit.Circuit(model).run(inputs)
     output = apply(model, mu.replace(points=mu.points + models.in_ball(rng, margin)))
-    assert np.all(models.lengths(np.asarray(output.points) - balls.cloud.tokens) <= balls.radii)
+    assert np.all(models.lengths(np.asarray(output.points) - balls.cloud.points) <= balls.radii)
 
 
 @given(seeds, scales)
@@ -146,7 +147,7 @@ def test_blocks_change_nothing_and_traces_only_loosen_it(monkeypatch):
     rng = np.random.default_rng(0)
     model, mu = models.MODELS["causal"](rng, 1.0), models.cloud(rng, 40)
     whole = bounds.log_local_lipschitz(model, mu, margin=1e-3)
-    monkeypatch.setattr(_cloud, "_BLOCK_PAIRS", 7 * 40)
+    monkeypatch.setattr(_softmax, "_BLOCK_PAIRS", 7 * 40)
     assert bounds.log_local_lipschitz(model, mu, margin=1e-3) == pytest.approx(whole, rel=1e-9)
     monkeypatch.setattr(_local, "_MAX_WIDTH", 0)
     assert whole < bounds.log_local_lipschitz(model, mu, margin=1e-3) < whole + math.log(4)
@@ -157,3 +158,17 @@ def test_a_token_of_tiny_mass_stays_in_range():
     mu = mf.Measure([-30.0, 30.0], log_weights=[0.0, -1800.0])
     found = bounds.log_local_lipschitz(one_head(-1.0), mu, margin=0.0)
     assert found == pytest.approx(1800 + math.log((1 + 30 * 30) / 2))
+
+
+@pytest.mark.parametrize("size", [1e-200, 1.0, 1e200])
+def test_a_norm_keeps_its_slope_where_squares_leave_the_float_range(size, x64):
+    norm = mf.Norm.init(jax.random.key(0), dim=2, rms=True, eps=0.0)
+    found = bounds.log_local_lipschitz(norm, mf.Measure([[size, size]]), margin=0.0)
+    assert found == pytest.approx(-math.log(size), abs=1e-7)
+
+
+def test_large_equal_scores_leave_the_shares_to_the_weights(x64):
+    layer = _circuit.Circuit(one_head(1e20)).attention[0]
+    cloud = _softmax.read_cloud(mf.Measure([1.0, 1.0, -1.0], [1, 3, 4]), "mu")
+    ((_, log_shares),) = _softmax.Softmax(layer, layer.heads[0], cloud, cloud).blocks()
+    np.testing.assert_allclose(np.exp(log_shares[0]), [0.25, 0.75, 0], rtol=1e-14)

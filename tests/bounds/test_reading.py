@@ -9,7 +9,7 @@ import pytest
 
 import measureformer as mf
 from measureformer import bounds
-from measureformer.bounds import _circuit, _cloud, _hull, _local
+from measureformer.bounds import _circuit, _hull, _local, _softmax
 from measureformer.core._pointwise import ACTIVATIONS
 from tests.bounds import models
 from tests.bounds.models import DIM, TOKENS, one_head
@@ -40,14 +40,14 @@ def rng():
 def test_the_certificates_are_centred_on_the_models_own_tokens(name, rng):
     model, mu, queries = models.MODELS[name](rng, 1.0), models.cloud(rng), models.cloud(rng)
     circuit = _circuit.Circuit(model)
-    clouds = [_cloud.Cloud.of(measure, "mu") for measure in (mu, queries)]
+    clouds = [_softmax.read_cloud(measure, "mu") for measure in (mu, queries)]
     balls = [_local._Balls(cloud, np.zeros(TOKENS), (), []) for cloud in clouds]
-    np.testing.assert_allclose(circuit.run(balls[0]).cloud.tokens, models.apply(model, mu).points)
+    np.testing.assert_allclose(circuit.run(balls[0]).cloud.points, models.apply(model, mu).points)
     expected = models.apply(model, mu, queries).points
-    np.testing.assert_allclose(circuit.run(*balls).cloud.tokens, expected)
+    np.testing.assert_allclose(circuit.run(*balls).cloud.points, expected)
     if name in models.ONE_DEEP:
         hulls = [_hull._Hull(cloud, 0.0, 0.0, attended=False) for cloud in clouds]
-        np.testing.assert_allclose(circuit.run(*hulls).cloud.tokens, expected)
+        np.testing.assert_allclose(circuit.run(*hulls).cloud.points, expected)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -1,14 +1,13 @@
-"""A measure's tokens in float64, and what the two certificates compute from them alike."""
+"""A cloud's way through a model in float64, which the hull and local certificates share."""
 
 import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from measureformer.bounds._numbers import as_array, log_sum, require_concrete
+from measureformer.bounds._numbers import finite_peak, log_sum
 from measureformer.bounds._parts import Head, Heads, Map, Normaliser
-from measureformer.core import Measure
-from measureformer.core._measure import require_measure
+from measureformer.core import Cloud, Measure
 
 # A certificate visits every pair of tokens: this many take about a minute for each head.
 MAX_TOKENS = 32_768
@@ -17,46 +16,27 @@ _BLOCK_PAIRS = 2**16
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
-@dataclasses.dataclass(frozen=True)
-class Cloud:
-    """The atoms of a measure that have mass, as one layer of a model receives them."""
+def read_cloud(mu: Measure, name: str) -> Cloud:
+    """Return the tokens that have mass, with log-weights that are normalised in float64."""
+    cloud = Cloud.of(mu, name)
+    if len(cloud) > MAX_TOKENS:
+        raise ValueError(
+            f"A certificate takes at most {MAX_TOKENS:,} tokens, but {name} has "
+            f"{len(cloud):,}. Certify a smaller cloud, such as one from sampling.quantize."
+        )
+    return dataclasses.replace(cloud, log_weights=cloud.log_weights - log_sum(cloud.log_weights))
 
-    tokens: np.ndarray
-    log_weights: np.ndarray
-    positions: np.ndarray | None
 
-    @classmethod
-    def of(cls, mu: Measure, name: str) -> "Cloud":
-        """Read a measure, dropping its padding."""
-        require_measure(mu, name)
-        require_concrete(mu, name)
-        log_weights = np.asarray(mu.log_weights, np.float64)
-        real = log_weights != -np.inf
-        if real.sum() > MAX_TOKENS:
-            raise ValueError(
-                f"A certificate takes at most {MAX_TOKENS:,} tokens, but {name} has "
-                f"{real.sum():,}. Certify a smaller cloud, such as one from sampling.quantize."
-            )
-        log_weights = as_array(log_weights[real], f"the weights of {name}")
-        positions = None
-        if mu.positions is not None:
-            positions = np.asarray(mu.positions, np.int64).reshape(len(real), -1)[real, 0]
-        tokens = as_array(np.asarray(mu.points)[real], name)
-        return cls(tokens, log_weights - log_sum(log_weights), positions)
+def through(layer: Map | Normaliser, cloud: Cloud) -> Cloud:
+    """Apply a layer that acts on each token alone."""
+    _require_dim(cloud, layer.dim)
+    return cloud.at(layer.apply(cloud.points))
 
-    def at(self, tokens: np.ndarray) -> "Cloud":
-        """Return the same atoms at new points."""
-        return dataclasses.replace(self, tokens=tokens)
 
-    def through(self, layer: Map | Normaliser) -> "Cloud":
-        """Apply a layer that acts on each token alone."""
-        _require_dim(self, layer.dim)
-        return self.at(layer.apply(self.tokens))
-
-    def plus(self, other: "Cloud") -> "Cloud":
-        """Add two functions of the same atoms."""
-        _require_dim(other, self.tokens.shape[1])
-        return self.at(self.tokens + other.tokens)
+def added(first: Cloud, second: Cloud) -> Cloud:
+    """Add two functions of the same atoms."""
+    _require_dim(second, first.dim)
+    return first.at(first.points + second.points)
 
 
 class Softmax:
@@ -72,19 +52,22 @@ class Softmax:
             )
         self._layer, self._head, self._context, self._queries = layer, head, context, queries
         # Only differences between tokens matter, and centring keeps them from cancelling.
-        self._centre = context.tokens.mean(axis=0)
-        centred = context.tokens - self._centre
+        self._centre = context.points.mean(axis=0)
+        centred = context.points - self._centre
         self._keys = centred @ head.key
-        self._tilts = queries.tokens @ head.tilt + head.tilt_bias
+        self._tilts = queries.points @ head.tilt + head.tilt_bias
         self.tilt_lengths = np.linalg.norm(self._tilts, axis=1)
         self.values, self.pulls = centred @ head.value, centred @ head.pull
 
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield some queries i, and log pᵢⱼ: the share of their attention that each token gets."""
         for rows in row_blocks(len(self._tilts), len(self._keys)):
-            scores = self._tilts[rows] @ self._keys.T + self._context.log_weights
+            scores = self._tilts[rows] @ self._keys.T
             if self._layer.masked:
                 scores = np.where(self._visible(rows), scores, -np.inf)
+            # Beside a large score, the weights and the total would be rounded away.
+            scores -= finite_peak(scores, axis=1)
+            scores += self._context.log_weights
             yield rows, scores - log_sum(scores, axis=1)[:, None]
 
     def output(self, mean_values: np.ndarray) -> np.ndarray:
@@ -93,7 +76,7 @@ class Softmax:
 
     def _visible(self, rows: slice) -> np.ndarray:
         assert self._queries.positions is not None and self._context.positions is not None
-        visible = self._layer.sees(self._queries.positions[rows], self._context.positions)
+        visible = self._layer.sees(self._queries.positions[rows, 0], self._context.positions[:, 0])
         if not visible.any(axis=1).all():
             raise ValueError(
                 f"Under this model's {self._layer.mask_name} a query sees no token at all. "
@@ -122,8 +105,8 @@ def squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _require_dim(cloud: Cloud, dim: int) -> None:
-    if cloud.tokens.shape[1] != dim:
+    if cloud.dim != dim:
         raise ValueError(
-            f"A layer that needs tokens of dimension {dim} got dimension {cloud.tokens.shape[1]}. "
+            f"A layer that needs tokens of dimension {dim} got dimension {cloud.dim}. "
             "Check that the measure fits the model."
         )
