@@ -94,19 +94,21 @@ __all__ = [
     "w1",
 ]
 
-# These rooms lend their names to the top level. The other names above are rooms themselves.
-_FLAT_ROOMS = ("core", "kernels", "results", "transport", "io")
+# These packages lend their names to the top level. The other names above are packages themselves.
+_FLAT_PACKAGES = ("core", "kernels", "results", "transport", "io")
 
-# A room is imported on first use (PEP 562). Type checkers see the imports above instead.
+# A package is imported on first use (PEP 562). Type checkers see the imports above instead.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in (*__all__, *_FLAT_ROOMS):
+        if name not in (*__all__, *_FLAT_PACKAGES):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
-        rooms = (importlib.import_module(f"{__name__}.{room}") for room in _FLAT_ROOMS)
-        globals()[name] = next(getattr(room, name) for room in rooms if name in room.__all__)
+        packages = (importlib.import_module(f"{__name__}.{package}") for package in _FLAT_PACKAGES)
+        globals()[name] = next(
+            getattr(package, name) for package in packages if name in package.__all__
+        )
         return globals()[name]
 
     def __dir__() -> list[str]:

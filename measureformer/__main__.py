@@ -3,7 +3,7 @@
 import os
 import sys
 
-from measureformer.cli._main import INTERRUPTED, main
+from measureformer.cli import INTERRUPTED, main
 
 
 def run() -> None:

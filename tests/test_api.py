@@ -139,9 +139,9 @@ def test_additions_pass_and_other_changes_do_not(function, passes):
     assert breaks({"f": pinned["f"]}, pinned) == ["T.field: was None, is gone"]
 
 
-@pytest.mark.parametrize("room", ["core", "kernels", "transport", "io"])
-def test_rooms_without_a_namespace_lend_every_name_to_the_top(room):
-    assert set(importlib.import_module(f"measureformer.{room}").__all__) <= set(mf.__all__)
+@pytest.mark.parametrize("package", ["core", "kernels", "transport", "io"])
+def test_packages_without_a_namespace_lend_every_name_to_the_top(package):
+    assert set(importlib.import_module(f"measureformer.{package}").__all__) <= set(mf.__all__)
 
 
 if __name__ == "__main__":

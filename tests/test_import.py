@@ -7,7 +7,7 @@ import pytest
 
 import measureformer as mf
 
-EVERY_ROOM = """
+EVERY_PACKAGE = """
 import sys
 import jax
 from jax._src import xla_bridge
@@ -28,8 +28,8 @@ from measureformer.cli import main
 for command in [], ["probe"], ["w1"], ["study"]:
     with contextlib.suppress(SystemExit):
         main([*command, "--help"])
-rooms = {name.split(".")[1] for name in sys.modules if name.startswith("measureformer.")}
-assert rooms == {"cli"}, rooms
+packages = {name.split(".")[1] for name in sys.modules if name.startswith("measureformer.")}
+assert packages == {"cli"}, packages
 assert not {"jax", "numpy"} & set(sys.modules)
 """
 
@@ -40,11 +40,11 @@ def run(script):
     return result.stdout
 
 
-def test_no_room_starts_a_backend_or_loads_anything_heavy():
-    run(EVERY_ROOM)
+def test_no_package_starts_a_backend_or_loads_anything_heavy():
+    run(EVERY_PACKAGE)
 
 
-def test_the_package_and_its_help_load_neither_jax_nor_a_room():
+def test_the_package_and_its_help_load_neither_jax_nor_a_package():
     assert run(HELP).count("usage: measureformer") == 4
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from measureformer._base import require_sizes
 from measureformer.bounds._circuit import Circuit
 from measureformer.bounds._numbers import (
     as_number,
@@ -18,7 +19,6 @@ from measureformer.bounds._numbers import (
 )
 from measureformer.bounds._parts import Heads, Map, Normaliser
 from measureformer.core import Layer
-from measureformer.core._pointwise import require_sizes
 
 Side = Literal["both", "context", "queries"]
 SIDES = ("both", "context", "queries")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from measureformer._base import PROVEN, Result, axes
 from measureformer.bounds._circuit import Circuit
 from measureformer.bounds._numbers import (
     as_array,
@@ -20,8 +21,6 @@ from measureformer.bounds._numbers import (
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
 from measureformer.bounds._tails import Envelope, log_tilt, query_envelope
 from measureformer.core import Layer
-from measureformer.results._figures import PROVEN, axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from measureformer.core._numbers import require_numbers
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete, require_numbers
 
 # log 0 = -inf and overflow to inf are both meant: they stand for "no effect" and "no bound".
 saturating = np.errstate(divide="ignore", over="ignore", invalid="ignore", under="ignore")

@@ -3,6 +3,7 @@
 import math
 from typing import Literal
 
+from measureformer._base import require_sizes
 from measureformer.bounds._ball import SIDES, Side
 from measureformer.bounds._circuit import Circuit
 from measureformer.bounds._holder import sharp_exponent
@@ -10,7 +11,6 @@ from measureformer.bounds._numbers import as_number, require_choice, saturating
 from measureformer.bounds._parts import NotCovered
 from measureformer.bounds._tails import SubGaussian
 from measureformer.core import Layer
-from measureformer.core._pointwise import require_sizes
 
 # Proposition B.7 at ρ = 3 and k = 7, as the proof of Theorem 3.7 uses it.
 _WIDENING = 7

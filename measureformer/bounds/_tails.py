@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from measureformer._base import PROVEN, Result, axes
 from measureformer.bounds._circuit import Circuit
 from measureformer.bounds._numbers import as_number, exp, log_sum, log_times, round_up, saturating
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
 from measureformer.core import Layer
-from measureformer.results._figures import PROVEN, axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

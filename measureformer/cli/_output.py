@@ -15,7 +15,7 @@ class BoundExceeded(Exception):
 
 def tell(message: str) -> None:
     """Print a message on stderr. A file's name or content in it cannot steer the terminal."""
-    from measureformer.results._text import printable
+    from measureformer._base import printable
 
     print(printable(message), file=sys.stderr)
 
@@ -24,9 +24,8 @@ def deliver(run: Callable[[], mf.Report], directory: Path, *, json: bool) -> Non
     """Check that the report can be saved, make it, print it and save it."""
     from rich.console import Console
 
+    from measureformer._base import printable, require_writable
     from measureformer.results import alarm
-    from measureformer.results._files import require_writable
-    from measureformer.results._text import printable
 
     require_writable(directory, "report.json", "report.html")
     report = run()

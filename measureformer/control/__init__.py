@@ -2,8 +2,7 @@
 
 from measureformer.control._actions import Actions
 from measureformer.control._ensemble import Ensemble
-from measureformer.control._flow import flow
-from measureformer.control._flow_result import Flow
+from measureformer.control._flow import Flow, flow
 from measureformer.control._gaussian import AttentionField, Gaussian, equilibrium, steer
 from measureformer.control._plan import Plan, solve
 from measureformer.control._quantize import quantize

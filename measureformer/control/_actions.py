@@ -9,10 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import MLP, Attention, Linear, Sum, Transformer, static
-from measureformer.core._numbers import require_not_negative
-from measureformer.core._pointwise import Pointwise, as_weight, require_sizes
-from measureformer.core._pytree import Frozen, is_concrete
+from measureformer._base import Frozen, is_concrete, require_not_negative, require_sizes
+from measureformer.core import (
+    MLP,
+    Attention,
+    Linear,
+    Pointwise,
+    Sum,
+    Transformer,
+    as_weight,
+    static,
+)
 
 
 class Clip(Pointwise, tag="clip"):

@@ -7,13 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import wadler_lindig as wl
 
+from measureformer._base import Frozen, as_shapes, is_concrete, require_sizes
 from measureformer.control._grid import require_in_box, snap
-from measureformer.core import Layer, Measure, Transformer, walk
-from measureformer.core._atoms import as_floats, as_log_weights
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._printing import brief
-from measureformer.core._pytree import Frozen, is_concrete
+from measureformer.core import Layer, Measure, Transformer, as_floats, as_log_weights, walk
 
 Model = Callable[[Measure], Measure]
 
@@ -61,9 +59,10 @@ class Ensemble(Frozen, tag="ensemble"):
     def __len__(self) -> int:
         return len(self.weights)
 
-    def __repr__(self) -> str:
-        arrays = self.inputs.points, self.targets.points, self.weights
-        return "Ensemble(inputs={}, targets={}, weights={})".format(*map(brief, arrays))
+    def _arguments(self) -> list[wl.AbstractDoc]:
+        inputs, targets = self.inputs.points, self.targets.points
+        arrays = {"inputs": inputs, "targets": targets, "weights": self.weights}
+        return wl.named_objs(arrays.items(), custom=as_shapes)
 
     def push(self, model: Model, *, cells: int | None = None) -> "Ensemble":
         """Return Φ(P, model): every input goes through the model, and the targets stay.

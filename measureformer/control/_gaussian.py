@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Attention, Layer, Measure
-from measureformer.core._atoms import as_floats
-from measureformer.core._measure import require_measure
-from measureformer.core._pytree import Frozen, is_concrete
+from measureformer._base import Frozen, is_concrete
+from measureformer.core import Attention, Layer, Measure, as_floats, require_measure
 from measureformer.sampling import as_moments
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete
 
 
 def cell_index(x: Any, cells: int) -> Any:

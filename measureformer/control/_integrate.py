@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._atoms import as_floats
-from measureformer.core._numbers import require_numbers
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete, require_numbers, require_sizes
+from measureformer.core import as_floats
 
 
 class Solution(NamedTuple):

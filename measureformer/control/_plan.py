@@ -6,15 +6,12 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
+from measureformer._base import Result, axes, require_not_negative, require_numbers, require_sizes
 from measureformer.control._actions import Actions, rounding_error
 from measureformer.control._ensemble import Ensemble, require_ensemble
 from measureformer.control._search import require_feasible, search
 from measureformer.control._worst_case import robust_search
 from measureformer.core import Transformer
-from measureformer.core._numbers import require_not_negative, require_numbers
-from measureformer.core._pointwise import require_sizes
-from measureformer.results._figures import axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

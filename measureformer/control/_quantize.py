@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import require_sizes
 from measureformer.control._ensemble import Ensemble
 from measureformer.control._grid import require_in_box, snap
 from measureformer.core import Measure
-from measureformer.core._pointwise import require_sizes
 
 State = TypeVar("State", Measure, Ensemble)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from measureformer._base import Result, axes, require_numbers
 from measureformer.control._grid import diameter, snap
 from measureformer.control._plan import Plan
 from measureformer.control._space import (
@@ -16,9 +17,6 @@ from measureformer.control._space import (
     require_equal_masses,
     space_of,
 )
-from measureformer.core._numbers import require_numbers
-from measureformer.results._figures import axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from measureformer._base import require_not_negative, require_sizes
 from measureformer.control._ensemble import Ensemble
 from measureformer.core import Measure
-from measureformer.core._numbers import require_not_negative
-from measureformer.core._pointwise import require_sizes
 
 Loss = Callable[[Any, Any], jax.Array]
 

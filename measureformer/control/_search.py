@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import track
 from measureformer.control._actions import Actions
 from measureformer.control._ensemble import Ensemble
 from measureformer.control._grid import snap
-from measureformer.results._progress import track
 
 # A compiled call covers at least this many sequence-samples, which hides the cost of dispatch.
 _CALL_SIZE = 2**14

@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from measureformer._base import Result, axes, require_not_negative, require_sizes
 from measureformer.control._actions import Actions
 from measureformer.control._ensemble import Ensemble, Model, require_ensemble
 from measureformer.control._space import MAX_ENTRIES, Space, reachable_maps, space_of
-from measureformer.core._numbers import require_not_negative
-from measureformer.core._pointwise import require_sizes
-from measureformer.results._figures import axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete
 
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469057e-4

@@ -7,17 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from measureformer import kernels
+from measureformer._base import require_sizes, static
 from measureformer.core._encodings import Encoding
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure, require_measure
-from measureformer.core._pointwise import (
-    Linear,
-    as_weight,
-    random_linear,
-    require_linears,
-    require_sizes,
-)
-from measureformer.core._pytree import static
+from measureformer.core._pointwise import Linear, as_weight, random_linear, require_linears
 
 
 class Attention(Layer, tag="attention"):

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from measureformer._base import is_concrete
 from measureformer.core._measure import Measure, require_measure, written_weights
-from measureformer.core._pytree import is_concrete
 
 _LEAST_MASS = np.finfo(np.longdouble).tiny
 

@@ -6,17 +6,18 @@ tokens in `at`, and on anything else that `walk.fold` is given, such as a bound 
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol, Self, TypeVar, overload
 
 import jax
+import wadler_lindig as wl
 
+from measureformer._base import as_shapes, require_sizes
 from measureformer.core._attention import Attention
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure, moved, require_measure
-from measureformer.core._pointwise import MLP, require_sizes
-from measureformer.core._printing import counted
-from measureformer.results._text import format_call
+from measureformer.core._pointwise import MLP
 
 
 class Signal(Protocol):
@@ -62,8 +63,12 @@ class Composite(Layer):
         """Return these layers in the same arrangement, each handed the context as given."""
         return self.replace(layers=layers)
 
-    def __repr__(self) -> str:
-        return format_call(type(self).__name__, counted(map(repr, self.layers)))
+    def _arguments(self) -> list[wl.AbstractDoc]:
+        runs = [list(run) for _, run in itertools.groupby(self.layers, repr)]
+        return [
+            wl.TextDoc(f"{len(run)} × " * (len(run) > 1)) + wl.pdoc(run[0], custom=as_shapes)
+            for run in runs
+        ]
 
     @property
     def _reads_context(self) -> bool:

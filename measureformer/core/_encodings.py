@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._pointwise import as_weight, require_sizes
-from measureformer.core._pytree import Frozen, static
+from measureformer._base import Frozen, require_sizes, static
+from measureformer.core._pointwise import as_weight
 
 
 class Encoding(Frozen):

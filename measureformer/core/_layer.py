@@ -2,8 +2,8 @@
 
 import jax
 
+from measureformer._base import Frozen, keeps_float64
 from measureformer.core._measure import Measure, moved, require_measure
-from measureformer.core._pytree import Frozen, keeps_float64
 
 
 class Layer(Frozen):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import Frozen, is_concrete, keeps_float64, static
 from measureformer.core._atoms import (
     WrittenWeights,
     as_points,
@@ -16,8 +17,7 @@ from measureformer.core._atoms import (
     unmasked,
     warn_of_rounding,
 )
-from measureformer.core._printing import atom_table
-from measureformer.core._pytree import Frozen, is_concrete, keeps_float64, static
+from measureformer.core._table import atom_table
 
 _BLOCK = 256  # terms that a matrix product may add one after another
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from measureformer._base import require_sizes, static
 from measureformer.core._atoms import as_floats
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure
-from measureformer.core._pytree import static
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -235,10 +235,3 @@ def require_linears(ndim: int, **linears: Any) -> None:
             )
         if linear.weight.ndim != ndim:
             raise ValueError(f"{name} needs a weight with {ndim} axes, not {linear.weight.shape}.")
-
-
-def require_sizes(**sizes: Any) -> None:
-    """Raise unless each argument is a positive integer."""
-    for name, size in sizes.items():
-        if not hasattr(size, "__index__") or size < 1:
-            raise ValueError(f"{name} must be a positive integer, but got {size!r}.")

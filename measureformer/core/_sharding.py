@@ -3,8 +3,8 @@
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from measureformer._base import is_concrete
 from measureformer.core._measure import Measure, require_measure
-from measureformer.core._pytree import is_concrete
 
 
 def shard(mu: Measure, mesh: Mesh, axis: str) -> Measure:

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import Frozen, is_concrete, require_sizes
 from measureformer.core._atoms import as_positions
 from measureformer.core._compose import Transformer
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure
-from measureformer.core._pointwise import Linear, Norm, as_weight, require_sizes
-from measureformer.core._pytree import Frozen, is_concrete
+from measureformer.core._pointwise import Linear, Norm, as_weight
 
 
 class Embedding(Frozen, tag="embedding"):

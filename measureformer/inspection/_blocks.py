@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from measureformer import bounds, probes
+from measureformer._base import track
 from measureformer.core import Cloud, Layer, Measure, walk
 from measureformer.inspection._findings import (
     ALPHA,
@@ -23,7 +24,6 @@ from measureformer.inspection._findings import (
     Tail,
 )
 from measureformer.inspection._tokens import TokenSet, atoms
-from measureformer.results._progress import track
 
 
 def chosen_blocks(model: Layer, layers: Sequence[int] | None = None) -> list[int]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from measureformer import probes
+from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.inspection._findings import BOUND_NAMES, METRICS, Block, Response
-from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from measureformer import io, probes, sampling
+from measureformer._base import require_sizes, stage, track
 from measureformer.core import (
     MLP,
     Attention,
@@ -20,9 +21,8 @@ from measureformer.core import (
     PatchEmbedding,
     Residual,
     Transformer,
+    require_measure,
 )
-from measureformer.core._measure import require_measure
-from measureformer.core._pointwise import require_sizes
 from measureformer.inspection._blocks import chosen_blocks, measure_blocks
 from measureformer.inspection._claims import claims
 from measureformer.inspection._findings import Findings
@@ -37,7 +37,6 @@ from measureformer.inspection._tokens import (
 )
 from measureformer.inspection._whole import Input, inputs, measure_response
 from measureformer.results import Report
-from measureformer.results._progress import stage, track
 
 _MAX_WEIGHTS = 10**8
 _LAW_DIM, _LAW_TOKENS = 3, 128

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 from measureformer import io
+from measureformer._base import require_sizes
 from measureformer.core import Cloud, Layer, Measure, TokenModel, walk
-from measureformer.core._pointwise import require_sizes
 
 _MOST_POINTS, _FEWEST_POINTS = 2048, 32
 _WORK = 2 * 10**9  # tokens × weights: about what two cores differentiate 250 times in a minute

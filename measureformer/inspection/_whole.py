@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from measureformer import bounds, probes, sampling
+from measureformer._base import stage
 from measureformer.core import Cloud, Layer, Measure
 from measureformer.inspection._findings import ALPHA, Bound, Constant, Metric, Response, Role
 from measureformer.inspection._tokens import TokenSet, from_cloud, weight_count
-from measureformer.results._progress import stage
 
 # The searches for slivers and for a Hölder exponent call the model thousands of times.
 _SEARCH_WEIGHTS, _SLIVER_TOKENS = 50_000, 128

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._pytree import Frozen, is_concrete
+from measureformer._base import Frozen, is_concrete, write_atomically
 from measureformer.io._dtypes import float_type
 from measureformer.io._structure import describe, rebuild, require_intact
-from measureformer.results._files import write_atomically
 
 FORMAT = 1
 MAX_STRUCTURE = 2**23

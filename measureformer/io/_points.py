@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from measureformer._base import read_within
 from measureformer.core import Measure
 from measureformer.io._arrays import gunzip, read_numpy, read_parquet, zip_members
 from measureformer.io._columns import (
@@ -26,7 +27,6 @@ from measureformer.io._tables import read_delimited
 from measureformer.io._text import decode, is_binary
 from measureformer.io._vertices import read_binary_vertices, read_text_vertices
 from measureformer.io._workbooks import read_workbook
-from measureformer.results._files import read_within
 
 _FORMATS = "Unpack it, or save the points as CSV, .xlsx, Parquet, PLY or with numpy.save."
 

@@ -17,9 +17,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from measureformer.core import Measure
-from measureformer.core._compose import Composite
-from measureformer.core._pytree import TAGS, Frozen
+from measureformer._base import TAGS, Frozen
+from measureformer.core import Composite, Measure
 
 MAX_DEPTH = 200
 
@@ -107,7 +106,7 @@ def _stored(value: Any) -> dict[str, Any]:
 
 
 def _class(tag: str, where: str) -> type[Frozen]:
-    # A class registers its tag when its room is imported, and rooms are imported on first use.
+    # A class registers its tag when its package is imported, which happens on first use.
     package = importlib.import_module("measureformer")
     for name in package.__all__:
         if tag not in TAGS:

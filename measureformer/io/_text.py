@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 
-from measureformer.results._files import read_within
+from measureformer._base import read_within
 
 _MAX_TEXT_BYTES = 16 * 2**20
 # A table has too few words to tell a hundred code pages apart. The last two stand in for the

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from measureformer._base import is_concrete
 from measureformer.core import Layer, Measure
-from measureformer.core._pytree import is_concrete
 
 
 class LayerModule(nnx.Module):

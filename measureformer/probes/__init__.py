@@ -1,8 +1,7 @@
 """What can be measured on any map of measures: witnessed ratios and fitted exponents."""
 
-from measureformer.probes._compression import compression
+from measureformer.probes._compression import Compression, compression
 from measureformer.probes._compression_heads import received as received
-from measureformer.probes._compression_result import Compression
 from measureformer.probes._holder import holder
 from measureformer.probes._lipschitz import lipschitz
 from measureformer.probes._lipschitz import witnesses as witnesses

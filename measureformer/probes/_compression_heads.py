@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from measureformer import kernels
-from measureformer.core import Attention, Layer, Measure
-from measureformer.core._pointwise import Linear
-from measureformer.core._pytree import static
+from measureformer._base import static
+from measureformer.core import Attention, Layer, Linear, Measure
 from measureformer.sampling import find_clusters as find_cells
 from measureformer.sampling import merge_clusters as merge
 

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Cloud, Measure
-from measureformer.core._measure import require_measure
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._random import require_key
-from measureformer.probes._confirm import confirm, spread
+from measureformer._base import require_key, require_sizes
+from measureformer.core import Cloud, Measure, require_measure
 from measureformer.probes._distance import POWERS
 from measureformer.probes._maps import (
     Map,
@@ -25,7 +22,7 @@ from measureformer.probes._maps import (
 )
 from measureformer.probes._particles import Jacobian, Move, best_first, worst_in_w1, worst_in_w2
 from measureformer.probes._slivers import Slivers, into_ball
-from measureformer.probes._witness import Witness
+from measureformer.probes._witness import Witness, confirm, spread
 
 _MOVES = {"w1": ("particle", "split", "teleport", "ghost"), "w2": ("particle", "split")}
 

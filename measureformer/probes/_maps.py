@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import kernels
-from measureformer.core import Cloud, Layer, Measure
-from measureformer.core._measure import require_measure
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete
+from measureformer.core import Cloud, Layer, Measure, require_measure
 
 Map = Callable[[Measure], Measure]
 T = TypeVar("T")

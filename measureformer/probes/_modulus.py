@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from measureformer import kernels
-from measureformer.core import Cloud
-from measureformer.core._measure import require_measure
+from measureformer.core import Cloud, require_measure
 from measureformer.probes import _rounding
 from measureformer.probes._distance import Pair, by_position
 from measureformer.probes._log_transport import log_bracket, log_lower

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from measureformer._base import WITNESSED, Result, axes, track
 from measureformer.core import Embedding, TokenModel
 from measureformer.probes._maps import precise, with_dtype
-from measureformer.results._figures import WITNESSED, axes
-from measureformer.results._progress import track
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

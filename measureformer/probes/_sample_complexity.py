@@ -7,14 +7,11 @@ from typing import Literal
 import jax
 import numpy as np
 
-from measureformer.core import Cloud, Measure
-from measureformer.core._measure import require_measure
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._random import generator, require_key
+from measureformer._base import generator, require_key, require_sizes, track
+from measureformer.core import Cloud, Measure, require_measure
 from measureformer.probes._distance import bracket
 from measureformer.probes._maps import Calls, Map, finite_support, support
 from measureformer.probes._scaling import Scaling, distinct_sizes, fit_line, slope_weights
-from measureformer.results._progress import track
 
 _RESAMPLES = 4000
 _SHARED_LIMIT = 0.1  # past this share of common atoms, the error is about that much too low

@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from measureformer._base import FITTED, WITNESSED, Result, axes, require_sizes
 from measureformer.core import Measure
-from measureformer.core._pointwise import require_sizes
-from measureformer.results._figures import FITTED, WITNESSED, axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from measureformer.core import Measure
-from measureformer.core._measure import require_measure
+from measureformer._base import FITTED, WITNESSED, Result, axes, literal
+from measureformer.core import Measure, require_measure
 from measureformer.probes._maps import precise
-from measureformer.results._figures import FITTED, WITNESSED, axes, literal
-from measureformer.results._serial import Result
 from measureformer.transport import w1
 
 if TYPE_CHECKING:

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from measureformer import bounds
-from measureformer.core import Cloud, Layer, Measure, Transformer, walk
-from measureformer.core._measure import require_measure
+from measureformer._base import PROVEN, REFERENCE, WITNESSED, Result, axes
+from measureformer.core import Cloud, Layer, Measure, Transformer, require_measure, walk
 from measureformer.probes._maps import Calls, Map, precise, support, widen
-from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, axes
-from measureformer.results._serial import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

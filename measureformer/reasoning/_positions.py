@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from measureformer.core._encodings import Encoding
+from measureformer.core import Encoding
 
 # On the content-free term, so that it learns as fast as the products beside it.
 _BIAS_SCALE = 4.0

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from measureformer._base import Frozen, require_sizes
 from measureformer.core import MLP, Attention, Linear, Measure, Norm, Residual, Transformer
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._pytree import Frozen
 from measureformer.reasoning._positions import Disentangled
 
 

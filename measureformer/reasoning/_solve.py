@@ -9,11 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._pointwise import require_sizes
+from measureformer._base import WITNESSED, Result, axes, require_sizes
 from measureformer.reasoning._problems import Problems, checked, first_state, steps_needed
 from measureformer.reasoning._reasoner import Reasoner
-from measureformer.results._figures import WITNESSED, axes
-from measureformer.results._serial import Result
 from measureformer.tasks import Graphs
 
 if TYPE_CHECKING:

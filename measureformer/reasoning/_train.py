@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import training
-from measureformer.core._random import generator
+from measureformer._base import generator
 from measureformer.reasoning._problems import Problems, checked, steps_needed
 from measureformer.reasoning._reasoner import Reasoner
 from measureformer.tasks import Graphs

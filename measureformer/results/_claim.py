@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from measureformer.results._serial import Result, plain
+from measureformer._base import Result, plain
 
 
 @dataclasses.dataclass(frozen=True)

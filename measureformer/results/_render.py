@@ -5,8 +5,8 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+from measureformer._base import png
 from measureformer.results._claim import Claim, alarm
-from measureformer.results._figures import png
 from measureformer.results._sections import Section, Table, show
 
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import jax
 
+from measureformer._base import Result, plain, read_within, write_together
 from measureformer.results import _render
 from measureformer.results._claim import Claim
-from measureformer.results._files import read_within, write_together
 from measureformer.results._sections import Section
-from measureformer.results._serial import Result, plain
 
 FORMAT = 1
 _KEYS = {"name": str, "config": dict, "environment": dict, "results": dict, "claims": list}

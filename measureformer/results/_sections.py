@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from measureformer.results._serial import plain
-from measureformer.results._text import printable
+from measureformer._base import plain, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,11 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._atoms import as_log_weights
-from measureformer.core._measure import Measure, require_measure
-from measureformer.core._numbers import require_numbers, require_positive
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete, require_numbers, require_positive, require_sizes
+from measureformer.core import Measure, as_log_weights, require_measure
 from measureformer.sampling._moments import mean_and_root
 
 Sampler = Callable[[jax.Array, int], Measure]

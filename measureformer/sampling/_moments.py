@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._atoms import as_floats
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete
+from measureformer.core import as_floats
 
 
 def as_moments(mean: Any, cov: Any) -> tuple[Any, Any]:

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core._measure import Measure
-from measureformer.core._pointwise import require_sizes
+from measureformer._base import require_sizes
+from measureformer.core import Measure
 from measureformer.sampling._moments import mean_and_root
 
 MAX_ATOMS = 2**22

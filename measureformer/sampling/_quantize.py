@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.core import Measure, near_origin, power_of_two
-from measureformer.core._atoms import as_points
-from measureformer.core._measure import require_measure
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._pytree import is_concrete, keeps_float64
+from measureformer._base import is_concrete, keeps_float64, require_sizes
+from measureformer.core import Measure, as_points, near_origin, power_of_two, require_measure
 
 _MAX_STEPS = 50
 _PAIRS_AT_ONCE = 2**17

@@ -3,9 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from measureformer.core._measure import Measure, moved, require_measure
-from measureformer.core._numbers import require_positive
-from measureformer.core._pytree import keeps_float64
+from measureformer._base import keeps_float64, require_positive
+from measureformer.core import Measure, moved, require_measure
 
 
 @keeps_float64

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from measureformer import tasks
+from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels, require_seed, track
 from measureformer.core import Measure
 from measureformer.results import Claim, Report, Section, Table
-from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
-from measureformer.results._progress import track
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 from measureformer.transport import w1
 
 if TYPE_CHECKING:

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import numbers
 import os
 import platform
 from collections.abc import Callable, Mapping
@@ -14,8 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 
-from measureformer.results._files import require_writable, write_atomically
-from measureformer.results._serial import plain
+from measureformer._base import plain, require_writable, write_atomically
 
 Scale = Literal["smoke", "default", "full"]
 Directory = str | os.PathLike[str] | None
@@ -31,12 +29,6 @@ def at_scale(scale: str, settings: Mapping[str, T]) -> T:
     if scale not in settings:
         raise ValueError(f"Unknown scale {scale!r}; choose from {list(settings)}.")
     return settings[scale]
-
-
-def require_seed(seed: int) -> None:
-    """Raise unless both JAX and NumPy take `seed`."""
-    if not isinstance(seed, numbers.Integral) or not 0 <= seed < 2**31:
-        raise ValueError(f"seed must be a whole number from 0 to {2**31 - 1}, but got {seed!r}.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,8 @@ from measureformer.tasks._arithmetic import Arithmetic, Generalization
 from measureformer.tasks._countdown import Countdown, countdown_traces
 from measureformer.tasks._dyck import dyck, dyck_features
 from measureformer.tasks._graphs import GraphArithmetic, Graphs
+from measureformer.tasks._random import Key as Key
+from measureformer.tasks._random import generator as generator
 from measureformer.tasks._traces import trace_features, trace_to_dyck
 
 __all__ = [

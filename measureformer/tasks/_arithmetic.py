@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from measureformer.results._serial import Result
+from measureformer._base import Result
 from measureformer.tasks._random import Key, check_whole, generator
 
 _ENCODINGS = ("absolute", "relative", "rotary")

@@ -5,7 +5,7 @@ import numbers
 import jax
 import numpy as np
 
-from measureformer.core import _random
+from measureformer import _base
 
 Key = jax.Array | int | np.random.Generator
 
@@ -14,7 +14,7 @@ def generator(key: Key) -> np.random.Generator:
     """Turn a JAX key or a seed into a NumPy generator. A generator passes through."""
     if isinstance(key, np.random.Generator | int | np.integer):
         return np.random.default_rng(key)
-    return _random.generator(key)
+    return _base.generator(key)
 
 
 def check_whole(name: str, value: object, least: int) -> None:

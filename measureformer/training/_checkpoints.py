@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from measureformer.results._files import require_writable
+from measureformer._base import require_writable
 
 
 def digest(tree: Any) -> str:

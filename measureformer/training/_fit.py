@@ -13,10 +13,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from measureformer.results._figures import axes
-from measureformer.results._files import require_writable
-from measureformer.results._progress import track
-from measureformer.results._serial import Result
+from measureformer._base import Result, axes, require_writable, track
 from measureformer.training._checkpoints import Checkpoints, digest
 
 if TYPE_CHECKING:

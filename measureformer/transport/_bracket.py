@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
-from measureformer.results._figures import axes
-from measureformer.results._serial import Result
+from measureformer._base import Result, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

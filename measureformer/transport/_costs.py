@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from measureformer._base import static
 from measureformer.core import Measure, power_of_two
-from measureformer.core._pytree import static
 from measureformer.transport import _sums
 from measureformer.transport._measures import padded_to_multiple, placement_of
 

@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from measureformer.core import Measure
-from measureformer.core._measure import require_measure
-from measureformer.core._numbers import require_not_negative
-from measureformer.core._pytree import is_concrete
+from measureformer._base import is_concrete, require_not_negative
+from measureformer.core import Measure, require_measure
 
 BAD_POINT = "A point of positive weight is NaN or infinite; give it weight 0."
 

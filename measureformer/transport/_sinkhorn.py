@@ -5,9 +5,8 @@ from typing import Any, Literal, NamedTuple, overload
 import jax
 import jax.numpy as jnp
 
+from measureformer._base import is_concrete, keeps_float64, require_positive
 from measureformer.core import Measure
-from measureformer.core._numbers import require_positive
-from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport import _sums
 from measureformer.transport._costs import Costs, Tile, with_costs
 from measureformer.transport._measures import BAD_POINT, cast, checked, working_dtype

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import is_concrete, keeps_float64, require_sizes
 from measureformer.core import Measure, near_origin, power_of_two
-from measureformer.core._pointwise import require_sizes
-from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport._measures import BAD_POINT, cast, checked, working_dtype
 
 _BATCH = 16  # directions sorted at a time

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import is_concrete, keeps_float64, require_not_negative
 from measureformer.core import Measure, have_same_weights
-from measureformer.core._numbers import require_not_negative
-from measureformer.core._pytree import is_concrete, keeps_float64
 from measureformer.transport import _host, _iterative, _simplex
 from measureformer.transport._bracket import Bracket, Parameters, Strategy
 from measureformer.transport._measures import (

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import measureformer as mf
 from measureformer import bounds
-from measureformer.results._figures import panels
+from measureformer._base import panels
 from tests.bounds import models
 from tests.bounds.models import DIM, TOKENS, apply, least_beta, lengths, one_head, scales, seeds
 

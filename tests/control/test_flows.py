@@ -11,7 +11,7 @@ from scipy.linalg import expm
 
 import measureformer as mf
 from measureformer import control, sampling
-from measureformer.results._figures import panels
+from measureformer._base import panels
 
 A, B = np.array([[1, -1], [0, 0.5]]), np.array([[2.0, 1], [1, 2]])
 MEAN, COV = np.array([-1.0, -1]), np.array([[0.4, 0.2], [0.2, 0.2]])

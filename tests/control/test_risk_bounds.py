@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import rel_entr
 
 from measureformer import control
+from measureformer._base import panels
 from measureformer.control._risk_bounds import METHODS, kl_upper_bound
-from measureformer.results._figures import panels
 from tests.control import reference
 
 X, Y = reference.all_pairs(tokens=2, dim=1, cells=4)

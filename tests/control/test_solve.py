@@ -7,7 +7,7 @@ import pytest
 
 import measureformer as mf
 from measureformer import control
-from measureformer.results._figures import panels
+from measureformer._base import panels
 from tests.control import reference
 
 

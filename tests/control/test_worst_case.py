@@ -7,7 +7,7 @@ from scipy import optimize, sparse
 
 import measureformer as mf
 from measureformer import control
-from measureformer.results._figures import panels
+from measureformer._base import panels
 from tests.control import reference
 
 X, Y = reference.all_pairs(tokens=2, dim=1, cells=4)

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import measureformer as mf
-from measureformer.core._pytree import TAGS
+from measureformer._base import TAGS
 
 DATA = Path(__file__).parents[1] / "data"
 FORMAT, STRUCTURE = "measureformer.format", "measureformer.structure"

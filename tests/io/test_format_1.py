@@ -11,7 +11,7 @@ import pytest
 import safetensors
 
 import measureformer as mf
-from measureformer.core._pytree import TAGS
+from measureformer._base import TAGS
 
 DATA = Path(__file__).parents[1] / "data"
 FILES = sorted(DATA.glob("checkpoint-1-*.safetensors"))

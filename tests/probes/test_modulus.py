@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import measureformer as mf
 from measureformer import probes
+from measureformer._base import panels, png
 from measureformer.core import Cloud
 from measureformer.probes._log_transport import EPS, log_bracket, log_dual
 from measureformer.probes._maps import support
-from measureformer.results._figures import panels, png
 from tests.probes import decimal_line
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -6,9 +6,9 @@ import pytest
 
 import measureformer as mf
 from measureformer import probes, sampling
+from measureformer._base import panels
 from measureformer.probes._sample_complexity import _bootstrap
 from measureformer.probes._scaling import fit_line
-from measureformer.results._figures import panels
 
 KEY = jax.random.key(0)
 

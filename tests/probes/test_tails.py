@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import measureformer as mf
 from measureformer import probes
-from measureformer.results._figures import panels, png
+from measureformer._base import panels, png
 
 
 def identity(mu):

@@ -1,4 +1,4 @@
-"""What a probe must not take on trust: a kernel, a derivative at a kink, or an earlier compilation."""
+"""What a probe must not take on trust: a kernel, a derivative at a kink, or old compiled code."""
 
 import gc
 import weakref

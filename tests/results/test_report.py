@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from measureformer._base import literal, panels, require_writable
 from measureformer.results import Claim, Report, Section, Table
-from measureformer.results._figures import literal, panels
-from measureformer.results._files import require_writable
 
 NASTY = "<script>alert(1)</script> $\\oops$ [bold]"
 

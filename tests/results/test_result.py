@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer.results._serial import Result
+from measureformer._base import Result
 
 
 @dataclasses.dataclass(frozen=True)

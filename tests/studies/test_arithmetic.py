@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from measureformer import studies, tasks, training
-from measureformer.studies._arithmetic import _trial
 from measureformer.studies._arithmetic import _study as _arithmetic
+from measureformer.studies._arithmetic import _trial
 from measureformer.studies._decoder import decoder, last_logits
 
 

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from measureformer.results._files import read_within
+from measureformer._base import read_within
 
 _MAX_JSON_BYTES = 64 * 2**20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -8,8 +8,8 @@ from measureformer.core import (
     Residual,
     TokenModel,
     Transformer,
+    as_weight,
 )
-from measureformer.core._pointwise import as_weight
 from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._weights import Weights
 

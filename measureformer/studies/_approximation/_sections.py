@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results import Section, Table
-from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.studies._approximation._task import FLOOR
 from measureformer.studies._approximation._trial import SPREADS, Settings
 

@@ -5,12 +5,12 @@ import functools
 
 import numpy as np
 
+from measureformer._base import require_seed, track
 from measureformer.results import Claim, Report
-from measureformer.results._progress import track
 from measureformer.studies._approximation._sections import Runs, sections
 from measureformer.studies._approximation._task import FLOOR, TARGETS
 from measureformer.studies._approximation._trial import Settings, run
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 _SCALES = {
     "smoke": Settings(

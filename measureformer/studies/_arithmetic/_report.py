@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results import Claim, Section, Table
-from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

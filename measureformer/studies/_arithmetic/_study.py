@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from measureformer._base import require_seed, track
 from measureformer.results import Report
-from measureformer.results._progress import track
 from measureformer.studies._arithmetic._plan import Entry, plan
 from measureformer.studies._arithmetic._report import claims, sections
 from measureformer.studies._arithmetic._trial import run_trial
 from measureformer.studies._decoder import check_size, trained
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 
 def arithmetic(

@@ -12,8 +12,7 @@ import numpy as np
 from measureformer import training
 from measureformer.core import TokenModel
 from measureformer.studies._decoder import decoder, last_logits, parameter_count
-from measureformer.tasks import Arithmetic
-from measureformer.tasks._random import Key, generator
+from measureformer.tasks import Arithmetic, Key, generator
 
 
 @dataclasses.dataclass(frozen=True)

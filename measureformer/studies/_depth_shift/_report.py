@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from measureformer._base import FITTED, PROVEN, WITNESSED, panels
 from measureformer.results import Claim, Section, Table
-from measureformer.results._figures import FITTED, PROVEN, WITNESSED, panels
 from measureformer.studies._depth_shift._trial import SHIFT
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import math
 
+from measureformer._base import require_seed, track
 from measureformer.results import Report
-from measureformer.results._progress import track
 from measureformer.studies._decoder import HEADS, check_size, trained
 from measureformer.studies._depth_shift._report import claims, sections
 from measureformer.studies._depth_shift._trial import Trial, run_trial
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from measureformer import control
+from measureformer._base import REFERENCE, WITNESSED, panels
 from measureformer.results import Section, Table
-from measureformer.results._figures import REFERENCE, WITNESSED, panels
 
 
 def sections(results: dict[str, Any]) -> list[Section]:

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from measureformer import control, sampling
+from measureformer._base import require_seed, track
 from measureformer.core import Measure
 from measureformer.results import Claim, Report
-from measureformer.results._progress import track
 from measureformer.studies._gaussian_flow._sections import sections
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "smoke": {"tokens": 144, "orders": [12], "trials": 2},

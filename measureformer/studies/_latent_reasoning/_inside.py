@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import reasoning
+from measureformer._base import generator
 from measureformer.core import Layer, Linear, Residual, Transformer
-from measureformer.core._random import generator
 from measureformer.studies._latent_reasoning._recipe import Recipe
 from measureformer.tasks import Graphs
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from measureformer._base import REFERENCE, panels
 from measureformer.results import Section, Table
-from measureformer.results._figures import REFERENCE, panels
 from measureformer.studies._latent_reasoning._errors import NOISE
 from measureformer.studies._latent_reasoning._inside import ROLE
 from measureformer.studies._latent_reasoning._plan import FULL

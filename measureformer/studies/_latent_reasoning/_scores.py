@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from measureformer import reasoning
-from measureformer.core._random import generator
+from measureformer._base import generator
 from measureformer.studies._decoder import parameter_count
 from measureformer.studies._latent_reasoning._recipe import MAX_DEPTH, Recipe
 

@@ -4,10 +4,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from measureformer.core._numbers import require_positive
-from measureformer.core._pointwise import require_sizes
+from measureformer._base import require_positive, require_seed, require_sizes, track
 from measureformer.results import Report
-from measureformer.results._progress import track
 from measureformer.studies._latent_reasoning._claims import claims
 from measureformer.studies._latent_reasoning._errors import errors
 from measureformer.studies._latent_reasoning._inside import fourier, heads
@@ -15,7 +13,7 @@ from measureformer.studies._latent_reasoning._page import sections
 from measureformer.studies._latent_reasoning._plan import FULL, Panel, plan
 from measureformer.studies._latent_reasoning._recipe import Run
 from measureformer.studies._latent_reasoning._scores import repair, scores
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 
 def latent_reasoning(

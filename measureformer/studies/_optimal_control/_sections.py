@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results import Section, Table
-from measureformer.results._figures import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.studies._optimal_control._training import (
     METHODS,
     PLAN_EPSILONS,

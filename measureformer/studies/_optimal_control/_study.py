@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from measureformer._base import require_seed, track
 from measureformer.results import Claim, Report, guarantee
-from measureformer.results._progress import track
 from measureformer.studies._optimal_control import _search as search
 from measureformer.studies._optimal_control import _training as training
 from measureformer.studies._optimal_control._sections import sections
 from measureformer.studies._optimal_control._tasks import TARGET_NOISE
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from measureformer._base import REFERENCE, literal, panels
 from measureformer.results import Section, Table
-from measureformer.results._figures import REFERENCE, literal, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from measureformer import probes
+from measureformer._base import require_seed, track
 from measureformer.core import Layer, Measure, TokenModel
 from measureformer.inspection import chosen_blocks, log_slope
 from measureformer.io import revision
 from measureformer.probes import apply
 from measureformer.results import Claim, Report
-from measureformer.results._progress import track
 from measureformer.studies._smoothness._inputs import (
     UNTRAINED,
     adversarial,
@@ -25,7 +25,7 @@ from measureformer.studies._smoothness._inputs import (
     load,
 )
 from measureformer.studies._smoothness._page import sections
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 _PAPER = "Castin, Ablin and Peyré, arXiv:2312.14820"
 _SMALL = ("sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2")

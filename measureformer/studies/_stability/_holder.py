@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from measureformer import bounds, probes
+from measureformer._base import FITTED, PROVEN, panels, track
 from measureformer.core import Attention, Residual
 from measureformer.results import Claim, Section, Table
-from measureformer.results._figures import FITTED, PROVEN, panels
-from measureformer.results._progress import track
 from measureformer.studies._stability._part import Part
 from measureformer.studies._store import Store
 

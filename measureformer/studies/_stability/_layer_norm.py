@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import bounds, probes
+from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.core import Measure, Norm
 from measureformer.results import Claim, Section, Table
-from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.studies._stability._holder import Settings
 from measureformer.studies._stability._part import Part
 from measureformer.studies._store import Store

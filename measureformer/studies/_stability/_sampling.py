@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from measureformer import probes, sampling
+from measureformer._base import panels, track
 from measureformer.core import Attention, Measure, Residual
 from measureformer.results import Claim, Section, Table
-from measureformer.results._figures import panels
-from measureformer.results._progress import track
 from measureformer.studies._stability._part import PAPER, Part
 from measureformer.studies._store import Store
 

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 
+from measureformer._base import require_seed
 from measureformer.results import Report
 from measureformer.studies._stability import _holder, _layer_norm, _sampling, _tails
-from measureformer.studies._store import Directory, Scale, Store, at_scale, require_seed
+from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from measureformer import probes, sampling
+from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.core import Attention, Residual, Transformer
-from measureformer.results import Claim, Section, Table, guarantee
-from measureformer.results._figures import PROVEN, REFERENCE, WITNESSED, panels
-from measureformer.results._sections import show_log
+from measureformer.results import Claim, Section, Table, guarantee, show_log
 from measureformer.studies._stability._part import PAPER, Part
 from measureformer.studies._store import Store
 

@@ -1,30 +1,8 @@
-"""Layers and measures as text."""
-
-import itertools
-from collections.abc import Iterable
-from typing import Any
+"""The first few atoms of a measure, as a table of text."""
 
 import numpy as np
 
 _ROWS, _COLUMNS = 8, 6
-
-
-def brief(value: Any) -> str:
-    """Write an array as its type and shape, also inside a list, a tuple or a dict."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{value.dtype}{list(value.shape)}"
-    if type(value) in (list, tuple):
-        items = ", ".join(map(brief, value))
-        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
-    if type(value) is dict:
-        return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
-    return repr(value)
-
-
-def counted(parts: Iterable[str]) -> list[str]:
-    """Write each run of equal parts once, after its length."""
-    runs = [(part, len(list(run))) for part, run in itertools.groupby(parts)]
-    return [part if count == 1 else f"{count} × {part}" for part, count in runs]
 
 
 def atom_table(

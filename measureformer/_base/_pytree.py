@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import jax
+import wadler_lindig as wl
 
-from measureformer.core._printing import brief
-from measureformer.results._text import format_call
+from measureformer._base._printing import Printed, as_shapes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,7 +62,7 @@ def keeps_float64(method: F) -> F:
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
-class Frozen:
+class Frozen(Printed):
     """A frozen dataclass that is a pytree and hashes by identity.
 
     Unflattening skips `__init__`, so constructors may validate while JAX fills the fields with
@@ -106,10 +106,9 @@ class Frozen:
             )
         return self._from_fields(fields | changes)
 
-    def __repr__(self) -> str:
-        values = {name: getattr(self, name) for name in self._field_names}
-        parts = [f"{name}={brief(value)}" for name, value in values.items() if value is not None]
-        return format_call(type(self).__name__, parts)
+    def _arguments(self) -> list[wl.AbstractDoc]:
+        fields = [(name, getattr(self, name)) for name in self._field_names]
+        return wl.named_objs([field for field in fields if field[1] is not None], custom=as_shapes)
 
     def _assign(self, **fields: Any) -> None:
         vars(self).update(fields)

@@ -4,7 +4,7 @@ import io
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from measureformer.results._text import printable
+from measureformer._base._printing import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from measureformer.results._text import printable
+from measureformer._base._printing import printable
 
 T = TypeVar("T")
 

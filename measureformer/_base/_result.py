@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import wadler_lindig as wl
 
-from measureformer.results._text import format_call, preview
+from measureformer._base._printing import Printed, as_numbers
 
 
-class Result:
+class Result(Printed):
     """A mixin for the frozen dataclasses that functions return.
 
     A result prints its fields briefly, and shows them as a table in a notebook. A field declared
@@ -27,15 +28,14 @@ class Result:
         """Return the fields as strict JSON data; see `Report` for numbers that are not finite."""
         return _fields(self)
 
-    def __repr__(self) -> str:
-        parts = [f"{name}={text}" for name, text in _shown(self).items()]
-        return format_call(type(self).__name__, parts)
+    def _arguments(self) -> list[wl.AbstractDoc]:
+        return wl.named_objs(_shown(self).items(), custom=as_numbers)
 
     def _repr_html_(self) -> str:
         rows = "".join(
             f'<tr><th>{name}</th><td style="text-align: left; white-space: pre-wrap">'
-            f"{html.escape(text)}</td></tr>"
-            for name, text in _shown(self).items()
+            f"{html.escape(wl.pformat(value, custom=as_numbers))}</td></tr>"
+            for name, value in _shown(self).items()
         )
         return f"<table><caption>{type(self).__name__}</caption>{rows}</table>"
 
@@ -67,9 +67,9 @@ def plain(value: Any) -> Any:
     raise TypeError(f"Cannot store a {type(value).__name__} as JSON; convert it to plain data.")
 
 
-def _shown(value: Any) -> dict[str, str]:
+def _shown(value: Any) -> dict[str, Any]:
     return {
-        field.name: preview(getattr(value, field.name))
+        field.name: getattr(value, field.name)
         for field in dataclasses.fields(value)
         if field.repr and not field.name.startswith("_")
     }

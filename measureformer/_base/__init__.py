@@ -1,0 +1,64 @@
+"""What every package needs: checks, pytrees, results, printing, files, progress and figures."""
+
+from measureformer._base._checks import (
+    generator,
+    require_key,
+    require_not_negative,
+    require_numbers,
+    require_positive,
+    require_seed,
+    require_sizes,
+)
+from measureformer._base._figures import (
+    FITTED,
+    PROVEN,
+    REFERENCE,
+    WITNESSED,
+    axes,
+    literal,
+    panels,
+    png,
+)
+from measureformer._base._files import (
+    read_within,
+    require_writable,
+    write_atomically,
+    write_together,
+)
+from measureformer._base._printing import as_shapes, printable
+from measureformer._base._progress import stage, track
+from measureformer._base._pytree import TAGS, Frozen, is_concrete, keeps_float64, static
+from measureformer._base._result import Result, plain
+
+__all__ = [
+    "FITTED",
+    "PROVEN",
+    "REFERENCE",
+    "TAGS",
+    "WITNESSED",
+    "Frozen",
+    "Result",
+    "as_shapes",
+    "axes",
+    "generator",
+    "is_concrete",
+    "keeps_float64",
+    "literal",
+    "panels",
+    "plain",
+    "png",
+    "printable",
+    "read_within",
+    "require_key",
+    "require_not_negative",
+    "require_numbers",
+    "require_positive",
+    "require_seed",
+    "require_sizes",
+    "require_writable",
+    "stage",
+    "static",
+    "track",
+    "write_atomically",
+    "write_together",
+]
