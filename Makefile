@@ -1,17 +1,33 @@
 # Each target makes .venv and installs what it needs. Pass flags as ARGS="...".
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
+PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: probe test test-hub lint docs bench
+.PHONY: probe test test-hub test-versions test-oldest test-newest lint docs bench
 
 probe: .venv/.has-hub .venv/.has-files
 	$(BIN)/measureformer probe $(ARGS)
 
 test: .venv/.has-dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 test-hub: .venv/.has-dev
 	$(BIN)/pytest -m hub $(ARGS)
+
+# The suite at each end of the ranges in pyproject.toml, in a fresh environment of its own.
+test-versions: test-oldest test-newest
+
+test-oldest: PYTHON_AT_END = $(OLDEST_PYTHON)
+test-oldest: RESOLUTION = lowest-direct
+test-newest: PYTHON_AT_END = $(NEWEST_PYTHON)
+test-newest: RESOLUTION = highest
+test-oldest test-newest: test-%:
+	$(PYTHON_AT_END) -m venv --clear .venv-$*
+	.venv-$*/bin/pip install --quiet uv
+	.venv-$*/bin/uv pip install --python .venv-$* --resolution $(RESOLUTION) --editable ".[dev]"
+	.venv-$*/bin/$(PYTEST) $(ARGS)
 
 lint: .venv/.has-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 import contextlib
+import importlib
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +26,26 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def flax_lags():
+    """Flax may fall behind the newest JAX, and no other."""
+    try:
+        if jax.__version_info__ >= (0, 12):
+            importlib.import_module("flax.nnx")
+    except ImportError:
+        return True
+    return False
+
+
+FLAX_LAGS = flax_lags()
+collect_ignore_glob = ["io/test_flax*.py"] * FLAX_LAGS
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if FLAX_LAGS and re.search(r"flax\.(py|md)", item.nodeid):
+            item.add_marker(pytest.mark.skip(reason="this flax does not import under this jax"))
 
 
 @pytest.fixture

@@ -14,9 +14,3 @@ def refuse(flags: dict[str, Any], why: str) -> None:
     """Raise if there are any `flags`, which would otherwise be ignored in silence."""
     if flags:
         raise ValueError(f"--{next(iter(flags)).replace('_', '-')} {why}.")
-
-
-def require_seed(seed: int) -> None:
-    """Raise unless both JAX and NumPy take `seed`."""
-    if not 0 <= seed < 2**31:
-        raise ValueError(f"--seed must be from 0 to {2**31 - 1}, but got {seed}.")

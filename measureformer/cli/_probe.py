@@ -10,7 +10,7 @@ from typing import Annotated
 from tyro.conf import arg
 
 import measureformer as mf
-from measureformer.cli._flags import given, refuse, require_seed
+from measureformer.cli._flags import given, refuse
 from measureformer.cli._output import deliver, tell
 from measureformer.cli._tables import Tables, standardized
 
@@ -51,7 +51,12 @@ def probe(
         json: Print the report as JSON, and nothing else.
         tables: How to read point files.
     """
-    require_seed(seed)
+    # Imported here, so that --help loads no JAX.
+    from measureformer import inspection
+    from measureformer._base import require_seed
+    from measureformer.io import read_text
+
+    require_seed(seed, "--seed")
     shape = given(depth=depth, heads=heads)
     reading = given(standardize=standardize, **dataclasses.asdict(tables))
     if model is not None:
@@ -60,11 +65,9 @@ def probe(
         refuse(reading, "needs a point file")
 
     def on_tokens(model: str) -> mf.Report:
-        from measureformer.io import read_text
-
         refuse(given(queries=queries), "needs POINTS as its context")
         words = None if text is None else read_text(text)
-        return mf.studies.probe_model(
+        return inspection.probe_model(
             model, text=words, image=image, max_tokens=max_tokens, layers=layers, seed=seed
         )
 
@@ -75,7 +78,7 @@ def probe(
         )
         layer = None if model is None else _read_layer(model)
         mu, eta = _read_points([points, queries], tables, standardize)
-        return mf.studies.probe(mu, queries=eta, model=layer, seed=seed, **shape)
+        return inspection.probe(mu, queries=eta, model=layer, seed=seed, **shape)
 
     def run() -> mf.Report:
         if model is None or points is not None or _is_checkpoint(model):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 import measureformer as mf
-from measureformer.cli._flags import given, require_seed
+from measureformer.cli._flags import given
 from measureformer.cli._output import deliver
 
 Name = Literal[
@@ -46,7 +46,9 @@ def study(
         out: The folder for the report and for finished work; reports/NAME by default.
         json: Print the report as JSON, and nothing else.
     """
-    require_seed(seed)
+    from measureformer._base import require_seed
+
+    require_seed(seed, "--seed")
     run = getattr(mf.studies, name.replace("-", "_"))
     sizes = given(dim=dim, layers=layers, effort=effort)
     if unknown := sizes.keys() - inspect.signature(run).parameters.keys():

@@ -127,7 +127,7 @@ def unmasked(*arrays: Any) -> tuple[list[Any], np.ndarray | None]:
         return filled, None
     if len({len(mask) for mask in masks} | {len(filled[0])}) > 1:
         raise ValueError("Points, weights and positions must have one row for each atom.")
-    hidden = np.hstack(masks).any(axis=1)
+    hidden = np.asarray(np.hstack(masks).any(axis=1))
     if hidden.all():
         raise ValueError("Every atom has a masked entry; fill some in, or drop the masked columns.")
     if partial := np.sum(hidden & ~np.any([mask.all(axis=1) for mask in masks], axis=0)):
@@ -213,7 +213,7 @@ def as_real(values: Any, name: str) -> Any:
 def _checked_weights(given: np.ndarray, name: str) -> np.ndarray:
     """Return an exact copy in float64 or wider, or raise if these are no weights."""
     wide = given.dtype == np.longdouble or (given.dtype.kind in "iu" and given.max() > 2**53)
-    values = given.astype(np.longdouble if wide else np.float64)
+    values: np.ndarray = given.astype(np.longdouble if wide else np.float64)
     zero = 0 if name == "weights" else -np.inf
     invalid = np.flatnonzero(~((zero <= values) & (values < np.inf)))
     if invalid.size:

@@ -191,7 +191,7 @@ def mix(measures: Sequence[Measure], weights: Any = None) -> Measure:
     shares, written = read_weights(weights, None, len(measures), dtype, item="measure")
     positions = [mu.positions for mu in measures if mu.positions is not None]
     xp = _library(*measures) if is_concrete(shares) else jnp
-    logs = [mu.log_weights for mu in measures]
+    logs: list[Any] = [mu.log_weights for mu in measures]
     if xp is np:  # in extended precision, so that the new weights are rounded only once
         shares = _precise_logs(shares, written)
         logs = [_precise_logs(mu.log_weights, mu._written) for mu in measures]

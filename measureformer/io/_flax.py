@@ -1,5 +1,7 @@
 """Flax modules as layers, and layers as Flax modules. Flax is imported on first use."""
 
+import importlib
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from measureformer.core import Layer
@@ -32,6 +34,7 @@ def from_flax(module: Any, params: Any = None) -> Layer:
         >>> from_flax(nnx.RMSNorm(4, rngs=nnx.Rngs(0)))
         Norm(scale=float32[4], eps=1e-06, rms=True)
     """
+    _require_flax()
     from measureformer.io._from_flax import convert
 
     return convert(module, params)
@@ -52,6 +55,7 @@ def to_flax(layer: Layer) -> "nnx.Module":
         >>> to_flax(Linear(jnp.ones((3, 2))))(jnp.ones((8, 5, 3))).shape
         (8, 5, 2)
     """
+    _require_flax()
     from measureformer.io._to_flax import LayerModule
 
     if not isinstance(layer, Layer):
@@ -59,3 +63,15 @@ def to_flax(layer: Layer) -> "nnx.Module":
             f"to_flax takes a Layer, but got {type(layer).__name__}. Of a TokenModel, pass .body."
         )
     return LayerModule(layer)
+
+
+def _require_flax() -> None:
+    """Flax reads JAX's private modules, so a new JAX can break it for a while."""
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"flax {version('flax')} fails to import under jax {version('jax')}: {error}. Upgrade "
+            "flax, or until it catches up use an earlier jax, as in pip install 'jax<0.12'. Only "
+            "from_flax and to_flax need it."
+        ) from error

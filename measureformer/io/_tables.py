@@ -6,7 +6,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,7 +75,7 @@ def read_rows(rows: Iterator[Row], length: int, delimiter: str, request: Request
     order, weighted = choose(names, unfit, request)
     columns: list[str | int] = [names[j] or j for j in order]
 
-    rest = (row for row in itertools.chain(head, rows) if row.number >= body[0].number)
+    rest = itertools.chain((row for row in head if row.number >= body[0].number), rows)
     blank = [j for j, reason in unfit.items() if not reason and request.columns is None]
     points = _points(rest, len(names), numeric, blank, request)
     blocks, decimal = [np.empty((0, len(order)))], request.decimal
@@ -103,33 +103,35 @@ def read_rows(rows: Iterator[Row], length: int, delimiter: str, request: Request
 
 def _split(text: str, delimiter: str, request: Request | None = None) -> Iterator[Row]:
     """Yield the rows that are not blank lines. Without a request, each line is one row."""
-    lines = enumerate((match[0] for match in re.finditer(r".*\n|.+", text)), 1)
-    for number, line in lines:
-        if len(line) > _MAX_LINE:
-            raise ValueError(
-                f"row {number} is longer than the limit of {_MAX_LINE:,} characters. "
-                "Write one point on each row."
-            )
-        if not (bare := line.strip()) and delimiter not in line.replace(_SPACES, ""):
-            continue
-        line = bare.replace("\t", " ") + "\n" if delimiter == _SPACES else line
-        before = line if request else line.partition(" # ")[0]
-        source: Any = [before if request or re.search(r"\d", before) else line]
-        if '"' in line and request and not bare.startswith("#"):
-            # The reader takes later lines only while a quote is open, and fails on the None.
-            source = itertools.chain(source, (later for _, later in lines), [None])
-        reader = csv.reader(source, delimiter=delimiter, skipinitialspace=True)
-        try:
-            cells = next(reader)
-        except csv.Error as error:
-            raise ValueError(f"row {number} opens a quote that never closes. Close it.") from error
-        if request and reader.line_num > 1:
-            last = number + reader.line_num - 1
+    taken: list[tuple[int, str]] = []  # The lines of the row in hand.
+
+    def lines() -> Iterator[str]:
+        for number, match in enumerate(re.finditer(r".*\n|.+", text), 1):
+            if len(line := match[0]) > _MAX_LINE:
+                raise ValueError(
+                    f"row {number} is longer than the limit of {_MAX_LINE:,} characters. "
+                    "Write one point on each row."
+                )
+            taken.append((number, line.strip()))
+            if not request and re.search(r"\d", before := line.partition(" # ")[0]):
+                line = before
+            # A stray quote in a comment must not swallow the lines below.
+            if line.count('"') % 2 and (not request or taken[0][1].startswith("#")):
+                line = line.replace('"', "")
+            yield line.replace("\t", " ").strip() + "\n" if delimiter == _SPACES else line
+        if taken and request:
+            raise ValueError(f"row {taken[0][0]} opens a quote that never closes. Close it.")
+
+    for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+        (number, bare), last = taken[0], taken[-1][0]
+        taken.clear()
+        if request and last > number:
             request.tell_once("rows {} to {} count as one, as a quote joins them.", number, last)
-        if "#" in bare[1:]:
-            lone = delimiter == _SPACES and "#" in cells[1:] and '"#"' not in line
+        if "#" in bare:
+            lone = delimiter == _SPACES and "#" in cells[1:] and '"#"' not in bare
             cells = _without_remark(cells, cells.index("#", 1) if lone else len(cells))
-        yield Row(number, cells, bare)
+        if bare or len(cells) > 1:
+            yield Row(number, cells, bare)
 
 
 def _without_remark(cells: list[str], start: int) -> list[str]:
@@ -164,7 +166,8 @@ def _find_delimiter(text: str, request: Request) -> str:
     """Return the first delimiter that sets the numbers apart, or one that only the header fits."""
 
     def joins_numbers(row: Row) -> bool:
-        cells = [cell for cell in row.cells if not is_number(cell) and f'"{cell}"' not in row.line]
+        quoted = set(row.line.split('"')[1::2])
+        cells = [cell for cell in set(row.cells) - quoted if not is_number(cell)]
         return any((p := re.findall(r'[^\s,;"]+', c)) and all(map(is_number, p)) for c in cells)
 
     fits: dict[str, bool] = {}
@@ -210,11 +213,14 @@ def _points(
     rows: Iterable[Row], width: int, numeric: list[int], blank: list[int], request: Request
 ) -> Iterator[Row]:
     """Yield the rows of data at the table's width, and tell of others that may have held some."""
-    gap = None
+    gap = 0  # The first row of empty cells, which matters once a point follows it.
     for row in rows:
+        if len(row.cells) == width and row.cells[0] and not (gap or blank or "#" in row.line):
+            yield row
+            continue
         cells = _without_remark(row.cells, width - 1) if "#" in row.line[1:] else row.cells
         if not "".join(cells).strip() and row.line != '""':
-            gap = gap or (row if len(cells) > 1 else None)
+            gap = gap or row.number * (len(cells) > 1)
             continue
         if row.commented:
             if not _is_labelled(row, width, numeric):
@@ -223,7 +229,7 @@ def _points(
                 continue
             request.tell_once("kept {}, and its like, as the # starts a label.", row)
         if gap:
-            request.tell_once("skipped row {} and any others of empty cells.", gap.number)
+            request.tell_once("skipped row {} and any others of empty cells.", gap)
         if len(cells) != width:
             if len(cells) <= numeric[-1] or "".join(cells[width:]).strip():
                 raise ValueError(
@@ -234,7 +240,7 @@ def _points(
         for j in blank:
             if cells[j].strip():
                 request.tell_once("left out {}, which is empty above row {}.", label(j), row.number)
-        yield row if cells is row.cells else row._replace(cells=cells)
+        yield row._replace(cells=cells)
 
 
 def _is_labelled(row: Row, width: int, numeric: list[int]) -> bool:

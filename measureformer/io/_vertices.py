@@ -16,7 +16,7 @@ _PCD = r"(?:#.*\n|\s)*+(?:VERSION .*\n)?FIELDS .*\nSIZE "
 _OFF = r"(?:#.*\n|\s)*+(?:ST)?C?N?(4?n?)OFF(?=(?:#.*\n|\s)*+\d+[ \t]+\d)"
 _OBJ_VERTEX = r"(?m)^[ \t]*v[ \t]+([-+.\d][^#\n]*)"
 _NOT_OBJ = r"(?m)^[ \t]*(?!(?:v[tnp]?|[fgolps]|mtllib|usemtl)\s)[^#\s]"
-_PTS = r"\s*\d+[ \t]*\n\s*(?:[-+.\deE]+[ \t]+){2,}[-+.\deE]+[ \t]*(?:\n|$)"
+_PTS = r"[ \t\n]*\d{1,30}[ \t]*\n[ \t\n]*(?:[-+.\deE]+[ \t]+){2,}[-+.\deE]+[ \t]*(?:\n|$)"
 
 
 def read_binary_vertices(data: bytes, request: Request) -> Selection | None:

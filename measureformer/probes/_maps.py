@@ -115,7 +115,9 @@ class _Function:
 
 
 # JAX's caches must not keep a function, and all that it closes over, alive.
-jax.tree_util.register_pytree_node(_Function, lambda f: ((), weakref.ref(f)), lambda f, _: f())
+jax.tree_util.register_pytree_node(
+    _Function, lambda f: ((), weakref.ref(f)), lambda f, _: cast(_Function, f())
+)
 
 
 class _Signature(NamedTuple):

@@ -44,10 +44,10 @@ class Bracket(Result):
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
-    """What is static about a call of `w1`. At least one solver is used."""
+    """What is static about a call of `w1`. It uses at least one of the two solvers."""
 
     method: str
-    eager: bool
+    eager: bool  # whether it runs outside every JAX transformation
     iterates: bool  # whether the device goes first
     solves_exactly: bool  # whether the host finishes what is left
     dtype: np.dtype  # of the result

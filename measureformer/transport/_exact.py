@@ -124,24 +124,26 @@ def _cancel(pair: CloudPair) -> tuple[CloudPair, Any, Any]:
         return pair, zero, zero
 
     scaled, unit = pair.rescaled()
-    excess, doubt, reach = np.zeros((3, len(distinct)), np.longdouble)
-    for cloud, own, sign in zip(scaled.clouds, sites, (1, -1), strict=True):
-        held = _simplex.totals(own, cloud.masses, len(distinct))
-        excess += sign * held
-        doubt += LONG_EPS * (np.bincount(own, minlength=len(distinct)) - 1) * held  # of its sum
+    held = np.zeros((2, len(distinct)), np.longdouble)
+    doubt, reach = np.zeros_like(held)  # at each site: the excess's error, and its cost of moving
+    for side, (cloud, own) in enumerate(zip(scaled.clouds, sites, strict=True)):
+        held[side] = _simplex.totals(own, cloud.masses, len(distinct))
+        doubt += LONG_EPS * (np.bincount(own, minlength=len(distinct)) - 1) * held[side]
         reach[own] = one * unit * (scaled.reach(cloud) + _UNDERFLOW)
-    doubt += abs(excess.sum()) * held  # the two totals are 1 only within rounding
-    dust = np.abs(excess) <= _DUST * held
+    excess = held[0] - held[1]
+    doubt += abs(excess.sum()) * held[1]  # the two totals are 1 only within rounding
+    dust = np.abs(excess) <= _DUST * held[1]
 
-    rest, masses = [], []
-    for cloud, own, sign in zip(pair.clouds, sites, (1, -1), strict=True):
+    rest, masses, reaches = [], [], []
+    for cloud, own, surplus in zip(pair.clouds, sites, (excess, -excess), strict=True):
         first = np.sort(np.unique(own, return_index=True)[1])  # keeps paired clouds paired
-        first = first[(sign * excess[own[first]] > 0) & ~dust[own[first]]]
+        first = first[(surplus[own[first]] > 0) & ~dust[own[first]]]
         if not first.size:
             return pair, zero, 2 * (np.abs(excess) + doubt) @ reach
-        rest.append(cloud.take(first).reweighted(sign * excess[own[first]]))
-        masses.append(sign * excess[own[first]].sum())
-    imbalance = abs(masses[0] - masses[1]) * (rest[1].masses @ reach[own[first]])
+        rest.append(cloud.take(first).reweighted(surplus[own[first]]))
+        masses.append(surplus[own[first]].sum())
+        reaches.append(reach[own[first]])
+    imbalance = abs(masses[0] - masses[1]) * (rest[1].masses @ reaches[1])
     slack = imbalance + (np.abs(excess * dust) + doubt) @ reach
     return pair.between(*rest), masses[0], slack * (1 + pair.rounding)
 

@@ -73,7 +73,10 @@ def _solve(
 ) -> tuple[Any, Any, Any, Any]:
     """Bounds, what to widen them by for the weights' rounding, and what counts as 0."""
     stored = _pair_of(mu, nu, parameters.position_cost)
-    source, target = Cloud.as_written(mu), Cloud.as_written(nu)
+    source, target = (
+        Cloud.as_written(measure) if np.ptp(cloud.log_weights) else cloud
+        for measure, cloud in zip((mu, nu), stored.clouds, strict=True)
+    )
     allowance, residue, floor = _allowances(
         stored, (source, target), strategy.weight_eps, parameters.same_weights
     )
@@ -125,7 +128,8 @@ def _allowances(
         return 2 * gaps.astype(np.longdouble) + np.longdouble(stored.position_cost) * shifts
 
     def at_worst(cloud: Cloud, reach: np.ndarray, eps: float) -> Any:
-        return weight_allowance(cloud.masses, np.log(cloud.masses), reach, eps, np.sum)
+        log_weights = np.maximum(cloud.log_weights, -2e4)  # no mass is lighter
+        return weight_allowance(cloud.masses, log_weights, reach, eps, np.sum)
 
     if len(source) == len(target) and not any(np.ptp(c.log_weights) for c in stored.clouds):
         eps = 0.0  # only equal weights are stored as equal throughout

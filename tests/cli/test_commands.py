@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import measureformer as mf
-from measureformer import studies
+from measureformer import inspection, studies
 from measureformer.cli import main
 from measureformer.cli._study import Name
 
@@ -31,8 +31,8 @@ def calls(monkeypatch):
         calls.append((args, options))
         return mf.Report(name="probe", config={}, results={"answer": 1})
 
-    monkeypatch.setattr(studies, "probe", record, raising=False)
-    monkeypatch.setattr(studies, "probe_model", record, raising=False)
+    monkeypatch.setattr(inspection, "probe", record)
+    monkeypatch.setattr(inspection, "probe_model", record)
     return calls
 
 
@@ -172,6 +172,6 @@ def test_an_interrupt_keeps_the_earlier_report(calls, monkeypatch, tmp_path):
     def interrupt(*args, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(studies, "probe", interrupt)
+    monkeypatch.setattr(inspection, "probe", interrupt)
     assert main(["probe"]) == 130
     assert (tmp_path / "reports/probe/report.json").read_bytes() == before

@@ -9,8 +9,8 @@ import transformers as hf
 from sklearn.datasets import load_sample_image
 
 import measureformer as mf
-from measureformer.io._pretrained import prepare_image, tokenize
 from measureformer.inspection import alice
+from measureformer.io._pretrained import prepare_image, tokenize
 
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": hf.AutoModel,
