@@ -21,6 +21,7 @@ from measureformer.core._measure import require_measure as require_measure
 from measureformer.core._pointwise import MLP, Linear, Norm
 from measureformer.core._pointwise import Pointwise as Pointwise
 from measureformer.core._pointwise import as_weight as as_weight
+from measureformer.core._pool import Pool
 from measureformer.core._sharding import shard
 from measureformer.core._tokens import Embedding, PatchEmbedding, TiedHead, TokenModel
 
@@ -34,6 +35,7 @@ __all__ = [
     "Measure",
     "Norm",
     "PatchEmbedding",
+    "Pool",
     "RelativeBias",
     "Residual",
     "Rotary",
