@@ -5,6 +5,7 @@ Every function reads any composition of the library's layers that its result cov
 """
 
 from measureformer.bounds._ball import log_lipschitz
+from measureformer.bounds._certificates import log_local_lipschitz
 from measureformer.bounds._coverage import ball_covers_ghosts as ball_covers_ghosts
 from measureformer.bounds._coverage import hull_covers_merging as hull_covers_merging
 from measureformer.bounds._coverage import hull_part as hull_part
@@ -12,7 +13,6 @@ from measureformer.bounds._coverage import obstacles as obstacles
 from measureformer.bounds._coverage import require_ball_covers as require_ball_covers
 from measureformer.bounds._holder import Modulus, holder_exponent, holder_modulus
 from measureformer.bounds._hull import log_hull_lipschitz
-from measureformer.bounds._local import log_local_lipschitz
 from measureformer.bounds._parts import NotCovered
 from measureformer.bounds._sampling import empirical_subgaussian, sampling_exponent
 from measureformer.bounds._shift import depth_floor, shifted_risk, width_term

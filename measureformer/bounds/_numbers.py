@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from measureformer._base import is_concrete, require_numbers
@@ -91,6 +92,18 @@ def as_number(
         limit = "above" if strict else "of at least"
         raise ValueError(f"{name} must be {kind} {limit} {least:g}, but got {number:g}.")
     return number
+
+
+def read_number(
+    value: Any, name: str, *, least: float = 0.0, strict: bool = False, infinite: bool = False
+) -> Any:
+    """Do as `as_number`, but pass a traced number on. It becomes NaN if it is out of range."""
+    if is_concrete(value):
+        return as_number(value, name, least=least, strict=strict, infinite=infinite)
+    require_numbers(**{name: value})
+    number = jnp.asarray(value, float)
+    in_range = number > least if strict else number >= least
+    return jnp.where(in_range & (infinite | jnp.isfinite(number)), number, jnp.nan)
 
 
 def require_choice(value: str, name: str, choices: tuple[str, ...]) -> None:

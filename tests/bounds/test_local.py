@@ -9,13 +9,16 @@ from scipy.spatial.distance import pdist
 from scipy.special import softmax
 
 import measureformer as mf
-from measureformer import bounds
 from measureformer.bounds import _circuit, _local, _softmax
 from measureformer.core import Cloud
 from tests.bounds import models
 from tests.bounds.models import DIM, TOKENS, apply, exact_w1, mean_move, one_head, scales, seeds
 
 margins = st.sampled_from([1e-4, 0.01, 0.3, 3.0])
+
+
+def norm_product(model, mu, *, margin, queries=None):
+    return _local.log_norm_product(model, mu, margin, queries)
 
 
 @jax.jit
@@ -35,7 +38,7 @@ def test_derivatives_anywhere_in_the_balls_obey_it(name, seed, scale, margin):
     rng = np.random.default_rng(seed)
     model, mu = models.MODELS[name](rng, scale), models.cloud(rng)
     nearby = mu.replace(points=mu.points + models.in_ball(rng, margin))
-    bound = bounds.log_local_lipschitz(model, mu, margin=margin)
+    bound = norm_product(model, mu, margin=margin)
     assert math.log(steepest_move(model, nearby)) <= bound < math.inf
 
 
@@ -44,7 +47,7 @@ def test_one_dimension_where_it_is_tightest_obeys_it(seed, spread, a, v, margin)
     rng = np.random.default_rng(seed)
     model = mf.Transformer(mf.Residual(one_head(a, v)), mf.Residual(one_head(v, a)))
     mu = mf.Measure(spread * rng.normal(size=3), log_weights=3 * rng.normal(size=3))
-    bound = bounds.log_local_lipschitz(model, mu, margin=margin)
+    bound = norm_product(model, mu, margin=margin)
     for corner in np.ndindex(2, 2, 2):
         nearby = mu.replace(points=mu.points + margin * (2 * np.array(corner)[:, None] - 1))
         assert math.log(steepest_move(model, nearby)) <= bound
@@ -89,7 +92,7 @@ def test_it_is_a_w1_constant_when_tokens_are_four_margins_apart(seed, scale):
     first, second = (mu.replace(points=mu.points + models.in_ball(rng, margin)) for _ in range(2))
     assert exact_w1(first, second) == pytest.approx(float(mean_move(first, second)))
     ratio = exact_w1(apply(model, first), apply(model, second)) / exact_w1(first, second)
-    assert math.log(ratio) <= bounds.log_local_lipschitz(model, mu, margin=margin)
+    assert math.log(ratio) <= norm_product(model, mu, margin=margin)
 
 
 @given(seeds, scales, margins)
@@ -99,7 +102,7 @@ def test_fixed_queries_obey_it(seed, scale, margin):
     mu, queries = models.cloud(rng), models.cloud(rng, 4, 2)
     nu = mu.replace(points=mu.points + models.in_ball(rng, margin))
     ratio = mean_move(apply(model, mu, queries), apply(model, nu, queries)) / mean_move(mu, nu)
-    assert math.log(ratio) <= bounds.log_local_lipschitz(model, mu, margin=margin, queries=queries)
+    assert math.log(ratio) <= norm_product(model, mu, margin=margin, queries=queries)
 
 
 @pytest.mark.parametrize(("name", "margin", "share"), [("sharp", 0.01, 0.9), ("causal", 0.01, 0.0)])
@@ -118,19 +121,19 @@ def test_an_optimiser_cannot_break_it(name, margin, share):
         return models.log_ratio(model, first, second)
 
     found, _ = models.maximise(objective, [mu.points.shape] * 2)
-    assert share < math.exp(found - bounds.log_local_lipschitz(model, mu, margin=margin)) <= 1
+    assert share < math.exp(found - norm_product(model, mu, margin=margin)) <= 1
 
 
 def test_at_margin_zero_one_head_is_within_a_small_factor_of_its_derivative():
     rng = np.random.default_rng(0)
     layer, mu = mf.Residual(models.attention(rng, heads=1, groups=1)), models.cloud(rng)
-    bound = math.exp(bounds.log_local_lipschitz(layer, mu, margin=0.0))
+    bound = math.exp(norm_product(layer, mu, margin=0.0))
     assert 1 <= bound / steepest_move(layer, mu) < 3
 
 
 def test_running_means_attain_the_harmonic_number():
     mu = models.cloud(np.random.default_rng(0), 50, 1, uniform=True)
-    found = bounds.log_local_lipschitz(one_head(0.0).replace(causal=True), mu, margin=1.0)
+    found = norm_product(one_head(0.0).replace(causal=True), mu, margin=1.0)
     assert math.exp(found) == pytest.approx(np.sum(1 / np.arange(1, 51)))
 
 
@@ -138,32 +141,32 @@ def test_each_token_pays_its_own_slope_through_a_norm():
     # Only the first token is short, and its slope is 1/σ = 10 rather than 1/√eps.
     mu = mf.Measure(np.array([[0.1], [5.0], [7.0]]) * np.ones((1, DIM)))
     norm = mf.Norm(np.ones(DIM), eps=1e-12, rms=True)
-    assert math.exp(bounds.log_local_lipschitz(norm, mu, margin=0.0)) == pytest.approx(10.0)
-    assert math.exp(bounds.log_local_lipschitz(norm, mu, margin=1.0)) == pytest.approx(1e6)
-    assert bounds.log_local_lipschitz(norm.replace(eps=0.0), mu, margin=1.0) == math.inf
+    assert math.exp(norm_product(norm, mu, margin=0.0)) == pytest.approx(10.0)
+    assert math.exp(norm_product(norm, mu, margin=1.0)) == pytest.approx(1e6)
+    assert norm_product(norm.replace(eps=0.0), mu, margin=1.0) == math.inf
 
 
 def test_blocks_change_nothing_and_traces_only_loosen_it(monkeypatch):
     rng = np.random.default_rng(0)
     model, mu = models.MODELS["causal"](rng, 1.0), models.cloud(rng, 40)
-    whole = bounds.log_local_lipschitz(model, mu, margin=1e-3)
+    whole = norm_product(model, mu, margin=1e-3)
     monkeypatch.setattr(_softmax, "_BLOCK_PAIRS", 7 * 40)
-    assert bounds.log_local_lipschitz(model, mu, margin=1e-3) == pytest.approx(whole, rel=1e-9)
+    assert norm_product(model, mu, margin=1e-3) == pytest.approx(whole, rel=1e-9)
     monkeypatch.setattr(_local, "_MAX_WIDTH", 0)
-    assert whole < bounds.log_local_lipschitz(model, mu, margin=1e-3) < whole + math.log(4)
+    assert whole < norm_product(model, mu, margin=1e-3) < whole + math.log(4)
 
 
 def test_a_token_of_tiny_mass_stays_in_range():
     # The light token takes half of the heavy one's attention, so its slope is about 900/w.
     mu = mf.Measure([-30.0, 30.0], log_weights=[0.0, -1800.0])
-    found = bounds.log_local_lipschitz(one_head(-1.0), mu, margin=0.0)
+    found = norm_product(one_head(-1.0), mu, margin=0.0)
     assert found == pytest.approx(1800 + math.log((1 + 30 * 30) / 2))
 
 
 @pytest.mark.parametrize("size", [1e-200, 1.0, 1e200])
 def test_a_norm_keeps_its_slope_where_squares_leave_the_float_range(size, x64):
     norm = mf.Norm.init(jax.random.key(0), dim=2, rms=True, eps=0.0)
-    found = bounds.log_local_lipschitz(norm, mf.Measure([[size, size]]), margin=0.0)
+    found = norm_product(norm, mf.Measure([[size, size]]), margin=0.0)
     assert found == pytest.approx(-math.log(size), abs=1e-7)
 
 
