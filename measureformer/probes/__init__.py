@@ -1,5 +1,6 @@
-"""What can be measured on any map of measures: witnessed ratios and fitted exponents."""
+"""What can be measured on any map of measures: attacks, witnessed ratios and fitted exponents."""
 
+from measureformer.probes._attack import Attack, attack, flip
 from measureformer.probes._compression import Compression, compression
 from measureformer.probes._compression_heads import received as received
 from measureformer.probes._holder import holder
@@ -14,24 +15,32 @@ from measureformer.probes._positions import PositionSensitivity, position_sensit
 from measureformer.probes._sample_complexity import sample_complexity
 from measureformer.probes._scaling import Scaling
 from measureformer.probes._scaling import fit_line as fit_line
+from measureformer.probes._sensitivity import Sensitivity, sensitivity
 from measureformer.probes._shift import Shift, shift
+from measureformer.probes._slope import slope
 from measureformer.probes._tails import Tails, tails
 from measureformer.probes._tails import least_beta as least_beta
 from measureformer.probes._witness import Witness
 
 __all__ = [
+    "Attack",
     "Compression",
     "PositionSensitivity",
     "Scaling",
+    "Sensitivity",
     "Shift",
     "Tails",
     "Witness",
+    "attack",
     "compression",
+    "flip",
     "holder",
     "lipschitz",
     "modulus",
     "position_sensitivity",
     "sample_complexity",
+    "sensitivity",
     "shift",
+    "slope",
     "tails",
 ]

@@ -33,11 +33,29 @@ def paired_cost(mu: Measure, nu: Measure, power: int) -> float:
 def witnessed_ratio(inputs: Pair, outputs: Pair, power: int) -> float:
     """A lower bound on the outputs' distance over an upper bound on the inputs'."""
     moved = _distance(*inputs, power)[1]
-    image = Cloud.with_padding(outputs[0])
+    return witnessed_distance(outputs, power) / moved if moved else 0.0
+
+
+def witnessed_distance(outputs: Pair, power: int = 1) -> float:
+    """A lower bound on the distance between two outputs of a map."""
+    image = support(outputs[0])
     # Rounding moves the outputs too, and over a tiny input distance that would pass for a ratio.
     size = _mean_length(image.points, image.weights, power)
     rounding = 4 * size * 2.0 ** -(52 if outputs[0].points.dtype == np.float64 else 23)
-    return max(0.0, _distance(*outputs, power)[0] - rounding) / moved if moved else 0.0
+    return max(0.0, _distance(*outputs, power)[0] - rounding)
+
+
+def witnessed_margin(inputs: Pair, metric: str, *, exact: bool = True) -> float:
+    """An upper bound on the size of a move that keeps each atom's weight.
+
+    Unless it is to be `exact`, W1 is bounded by sending each atom to its namesake.
+    """
+    first, second = map(support, inputs)
+    moves = np.linalg.norm(first.points - second.points, axis=1)
+    size = moves.max() if metric == "winf" else first.weights @ moves
+    if metric == "w1" and exact:
+        size = min(size, _distance(*inputs, 1)[1])
+    return float(size * (1 + (len(first) + first.dim + 8) * 2.0**-52))
 
 
 def _distance(mu: Measure, nu: Measure, power: int) -> tuple[float, float]:

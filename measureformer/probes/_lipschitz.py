@@ -9,6 +9,13 @@ import numpy as np
 
 from measureformer._base import require_key, require_sizes
 from measureformer.core import Cloud, Measure, require_measure
+from measureformer.probes._checks import (
+    USE_SLOPE,
+    ball,
+    differentiating,
+    movable_atoms,
+    require_host_map,
+)
 from measureformer.probes._distance import POWERS
 from measureformer.probes._maps import (
     Map,
@@ -20,7 +27,8 @@ from measureformer.probes._maps import (
     widen,
     with_dtype,
 )
-from measureformer.probes._particles import Jacobian, Move, best_first, worst_in_w1, worst_in_w2
+from measureformer.probes._moves import Move, Particles, best_first
+from measureformer.probes._particles import default_tries
 from measureformer.probes._slivers import Slivers, into_ball
 from measureformer.probes._witness import Witness, confirm, spread
 
@@ -47,6 +55,8 @@ def lipschitz(
     - "split" moves a sliver of one atom a short way.
     - "teleport" moves a sliver of one atom anywhere in the ball.
     - "ghost" adds a sliver anywhere in the ball, and moves it a short way.
+
+    It runs on the host. Under `jax.jit`, `jax.vmap` or `jax.grad`, use `slope`.
 
     Positions stay fixed, and measures that have them are compared position by position. If `mu`
     lies on a kink of `f`, as a token at 0 does for a ReLU, the search also starts just beside it.
@@ -94,13 +104,13 @@ def witnesses(
     tries: int | None = None,
 ) -> dict[str, Witness]:
     """Run `lipschitz` for several kinds of move, narrowest first, at the cost of the last alone."""
-    require_key(key)
     require_measure(mu)
+    require_host_map("lipschitz", f, mu, key, radius, instead=USE_SLOPE)
+    require_key(key)
     f, power, widest = as_pytree(f), POWERS[metric], kinds[-1]
-    movable = _movable(mu, freeze)
-    radius = _ball(mu, radius, needed=widest in ("teleport", "ghost"))
-    if tries is None:
-        tries = len(movable) if len(movable) <= 32 or mu.points.size <= 2048 else 24
+    movable = movable_atoms(mu, freeze)
+    radius = ball(mu, radius, needed=widest in ("teleport", "ghost"))
+    tries = default_tries(*mu.points.shape) if tries is None else tries
     require_sizes(tries=tries)
     tries = min(tries, int(movable.sum()))
     screened = bool(tries < movable.sum())
@@ -130,16 +140,16 @@ def witnesses(
     def search(start: Measure, dtypes: list[type]) -> dict[str, Witness]:
         slivers = Slivers(f, start, movable, rng)
         for dtype in dtypes:
-            jacobian = Jacobian(f, with_dtype(start, dtype), movable)
-            leads = _search(slivers, jacobian, metric, widest, radius, tries)
+            particles = Particles(f, with_dtype(start, dtype), movable, rng)
+            leads = _search(slivers, particles, metric, widest, radius, tries)
             firsts = [witness(start, leads[moves][0], moves) for moves in kinds]
             if all(map(_agrees, firsts)):
                 break
         return {first.moves: best(start, first, leads[first.moves][1:4]) for first in firsts}
 
-    with precise():
+    with precise(), differentiating("lipschitz"):
         wide = widen(mu)
-        image = _finite_image(f, wide)
+        image = finite_support(apply_reference(f, wide))
         found = search(wide, _precisions(mu, movable, widest))
         if _on_a_kink(f, wide, image, movable, rng):
             for start in _beside(wide, movable, radius, rng):
@@ -195,16 +205,21 @@ def _precisions(mu: Measure, movable: np.ndarray, moves: str) -> list[type]:
 
 
 def _search(
-    slivers: Slivers, jacobian: Jacobian, metric: str, widest: str, radius: float | None, tries: int
+    slivers: Slivers,
+    particles: Particles,
+    metric: str,
+    widest: str,
+    radius: float | None,
+    tries: int,
 ) -> dict[str, list[Move]]:
     """The most promising moves of each kind up to the widest, best first."""
     if metric == "w2":
-        leads = {"particle": [worst_in_w2(jacobian, slivers.rng)]}
+        leads = {"particle": [particles.in_w2()]}
         if widest == "split":
-            splits = slivers.split(worst_in_w1(jacobian, slivers.rng, tries), 2)
+            splits = slivers.split(particles.in_w1(tries), 2)
             leads["split"] = best_first(leads["particle"] + splits)
         return leads
-    leads = {"particle": worst_in_w1(jacobian, slivers.rng, tries)}
+    leads = {"particle": particles.in_w1(tries)}
     if widest != "particle":
         leads["split"] = slivers.split(leads["particle"], 1)
     if widest in ("teleport", "ghost") and radius is not None:
@@ -212,43 +227,3 @@ def _search(
         if widest == "ghost":
             leads["ghost"] = slivers.ghost(leads["teleport"], radius)
     return leads
-
-
-def _movable(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
-    # Lighter atoms would overflow the rates' squares.
-    movable = Cloud.with_padding(mu).weights > 1e-100
-    if freeze is not None and not np.iterable(freeze):
-        raise TypeError(f"freeze must list indices of atoms; for one, pass freeze=[{freeze}].")
-    frozen = np.asarray([] if freeze is None else list(freeze))
-    if frozen.size:
-        n = len(movable)
-        if frozen.dtype.kind not in "iu" or frozen.min() < -n or frozen.max() >= n:
-            raise ValueError(f"freeze must list indices of atoms, 0 to {n - 1}, but got {freeze}.")
-        movable[frozen] = False
-    if not movable.any():
-        raise ValueError("Every atom with mass is frozen; leave at least one free to move.")
-    return movable
-
-
-def _ball(mu: Measure, radius: float | None, *, needed: bool) -> float | None:
-    if radius is None and not needed:
-        return None
-    least = Cloud.of(mu).radius
-    radius = least if radius is None else float(radius)
-    if not (0 < radius < np.inf and least <= radius * (1 + 1e-6)):
-        raise ValueError(
-            f"radius is {radius:.6g}, and the atoms reach {least:.6g} from the origin; "
-            "pass a finite, positive radius that holds them all."
-        )
-    return max(radius, least)
-
-
-def _finite_image(f: Map, mu: Measure) -> Cloud:
-    try:
-        return finite_support(apply_reference(f, mu))
-    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise TypeError(
-            "The probe differentiates f, so JAX must be able to trace it: write it with "
-            "jax.numpy, without Python branches on the points, and declare a layer's plain numbers "
-            "with mf.static(). For other maps, see probes.modulus."
-        ) from error

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import kernels
-from measureformer._base import is_concrete
+from measureformer._base import is_concrete, program_text
 from measureformer.core import Cloud, Layer, Measure, require_measure
 
 Map = Callable[[Measure], Measure]
@@ -143,7 +143,7 @@ class _Signature(NamedTuple):
             jax.default_matmul_precision(self.precision),
             kernels.reference(self.on_reference),
         ):
-            program = traced.lower(jax.tree.unflatten(self.structure, self.arrays)).as_text()
+            program = program_text(traced.trace(jax.tree.unflatten(self.structure, self.arrays)))
         return None if "callback" in program else hashlib.sha256(program.encode()).digest()
 
 

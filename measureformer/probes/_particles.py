@@ -3,43 +3,37 @@
 With J the Jacobian of the output points, v the output weights and w the input weights, the W1
 constant is the largest Σᵢ vᵢ |Jᵢⱼ u| / wⱼ over tokens j and unit vectors u, and the W2 constant
 is the spectral norm of diag(√v) J diag(1/√w).
+
+The searches are pure JAX. Each loop takes its product with J in one place, since every further
+place would compile the model again.
 """
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from measureformer.core import Cloud, Measure
+from measureformer.core import Measure
 from measureformer.probes._maps import Map, checked, compiled
 
-
-@dataclasses.dataclass(frozen=True)
-class Move:
-    """A move to first order.
-
-    Attributes:
-        rate: Output distance per unit of input distance.
-        token: The atom that moves, or moves most.
-        direction: `[d]` for one atom, or `[n, d]` for all.
-        start: Where a sliver starts, if the move is a sliver's.
-        finite: Whether the sliver travels the whole of `direction`, not a short way along it.
-    """
-
-    rate: float
-    token: int
-    direction: np.ndarray
-    start: np.ndarray | None = None
-    finite: bool = False
+_BASIS, _LEAST_BASIS, _MOST_PRODUCTS = 24, 14, 480  # of Lanczos iteration
+_ROUNDS = (8, 4), (2, 80)  # how many tokens stay in the race, and the steps that each then gets
+_OWN_STEPS, _OTHERS_STEPS, _HALVES = 10, 4, 4
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
+def lengths(vectors: jax.Array) -> jax.Array:
+    """The norm along the last axis, with a gradient of zero at zero."""
+    squares = jnp.sum(vectors**2, axis=-1)
+    return jnp.where(squares != 0, jnp.sqrt(jnp.where(squares != 0, squares, 1)), 0)
+
+
+def normalised(vectors: jax.Array) -> jax.Array:
     """Scale the last axis to length 1. Zero stays zero."""
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
-    return vectors / np.where(lengths > 0, lengths, 1)
+    sizes = lengths(vectors)[..., None]
+    return vectors / jnp.where(sizes > 0, sizes, 1)
 
 
 def total_shift(shifts: jax.Array, weights: jax.Array, power: Any = 1) -> jax.Array:
@@ -52,186 +46,240 @@ def total_shift(shifts: jax.Array, weights: jax.Array, power: Any = 1) -> jax.Ar
     )
 
 
-def best_first(moves: list[Move]) -> list[Move]:
-    """Sort by rate."""
-    return sorted(moves, key=lambda move: -move.rate)
+def default_tries(n: int, dim: int) -> int:
+    """How many tokens to try one by one."""
+    return n if n <= 32 or n * dim <= 2048 else 24
 
 
-def best_moves(
-    climb: Callable[[int, np.ndarray, int], Move], moves: list[Move], rng: np.random.Generator
-) -> list[Move]:
-    """Spend ever more ascent on ever fewer of `moves`, and return them all, best first."""
-    moves = best_first(moves)
-    dim = moves[0].direction.shape[-1]
-    # Only in low dimension can a few fresh starts find another local maximum in the direction.
-    restarts = 2 if 1 < dim <= 16 else 0
-    for count, steps in (8, 4), (2, 80):
-        for rank, move in enumerate(moves[:count]):
-            starts = [move.direction, *unit(rng.normal(size=(restarts, dim)))]
-            climbed = (climb(move.token, start, steps) for start in starts)
-            moves[rank] = max(move, *climbed, key=lambda move: move.rate)
-        moves = best_first(moves)
-    return moves
+class Jacobian(NamedTuple):
+    """The derivative of a map in the points of a measure, as products and never as a matrix."""
 
+    linear: Any  # from the points' velocity to that of the output's points and log-weights
+    output_weights: jax.Array
+    haul: jax.Array  # if f reweights its atoms, mass that one gains has come about this far
+    masses: jax.Array  # [n, 1], and 1 where an atom may not move
+    movable: jax.Array  # [n, d]
 
-def ascend(
-    gradient: Callable[[np.ndarray], np.ndarray], direction: np.ndarray, steps: int
-) -> tuple[float, np.ndarray]:
-    """Maximise a seminorm on the unit sphere by following its gradient, which never descends."""
-    rate = 0.0
-    for _ in range(steps):
-        slope = gradient(direction)
-        previous, rate = rate, float(np.linalg.norm(slope))
-        if rate == 0:
-            break
-        direction = slope / rate
-        if rate <= previous * (1 + 5e-5):
-            break
-    return rate, direction
+    def shifts(self, velocity: jax.Array) -> jax.Array:
+        """J velocity, with a last column for the change in weight."""
+        points, gain = self.linear(jnp.where(self.movable, velocity, 0))
+        return jnp.column_stack([points, self.haul * gain])
 
-
-class Jacobian:
-    """The derivative of `f` in the points of `mu`, as products and never as a matrix."""
-
-    def __init__(self, f: Map, mu: Measure, movable: np.ndarray) -> None:
-        self.shape = mu.points.shape
-        self.movable = movable
-        self.masses = np.where(movable, Cloud.with_padding(mu).weights, 1)[:, None]
-        self._dtype = mu.points.dtype
-        self._linear, output_weights = _linearize(f, mu)
-        self.output_weights = np.asarray(output_weights)
-
-    def sweep(self, velocity: np.ndarray, power: int, counted: Any = True) -> np.ndarray:
+    def sweep(self, velocity: jax.Array, power: int, counted: Any = True) -> jax.Array:
         """The gradient of Σ v |J velocity|^power / power over the `counted` outputs, per mass."""
-        velocity = (velocity * self.movable[:, None]).astype(self._dtype)
-        weights = self.output_weights * counted
-        gradient = np.asarray(_sweep(self._linear, velocity, weights, float(power)), float)
-        gradient = np.where(self.movable[:, None], gradient, 0)
-        if not np.isfinite(gradient).all():
-            raise ValueError(
-                "The derivative of f is not finite at this measure. Look for a root or a norm of "
-                "zero in f, or for an overflow that rescaling the points would cure."
-            )
-        return gradient / self.masses
+        pull = jax.grad(total_shift)(self.shifts(velocity), self.output_weights * counted, power)
+        pull = pull[:, :-1], self.haul * pull[:, -1]
+        (gradient,) = jax.linear_transpose(self.linear, velocity)(
+            _like(pull, self.linear, velocity)
+        )
+        return jnp.where(self.movable, gradient, 0) / self.masses
 
 
-def worst_in_w2(jacobian: Jacobian, rng: np.random.Generator, *, tolerance: float = 1e-3) -> Move:
-    """The top singular vector, by Lanczos iteration."""
-    from scipy.sparse.linalg import LinearOperator, eigsh
-
-    roots = np.sqrt(jacobian.masses)
-
-    def gram(vector: np.ndarray) -> np.ndarray:
-        return (roots * jacobian.sweep(vector.reshape(jacobian.shape) / roots, 2)).ravel()
-
-    start = unit((rng.normal(size=jacobian.shape) * jacobian.movable[:, None]).ravel())
-    size = start.size
-    if size <= 16:
-        values, vectors = np.linalg.eigh([gram(column) for column in np.eye(size)])
-    elif (image := gram(start)).any():
-        operator = LinearOperator((size, size), gram, dtype=float)
-        values, vectors = eigsh(operator, 1, which="LA", v0=unit(image), ncv=14, tol=tolerance)
-    else:
-        values = np.zeros(1)
-    top = (vectors[:, -1] if values[-1] > 0 else start).reshape(jacobian.shape)
-    top = top * jacobian.movable[:, None]
-    token = int(np.argmax(np.linalg.norm(top, axis=1)))
-    return Move(float(np.sqrt(max(values[-1], 0))), token, top / roots)
+def _like(pull: Any, linear: Any, velocity: jax.Array) -> Any:
+    shapes = jax.eval_shape(linear, velocity)
+    return tuple(part.astype(shape.dtype) for part, shape in zip(pull, shapes, strict=True))
 
 
-def worst_in_w1(jacobian: Jacobian, rng: np.random.Generator, tries: int) -> list[Move]:
-    """The best move of each of `tries` tokens, best first."""
-    search = _Search(jacobian, rng)
-    untried = jacobian.movable.copy()
-    nominees = search.screen() if tries < untried.sum() else []
-    moves = []
-    for _ in range(tries):
-        nominees = [token for token in nominees if untried[token]]
-        token = nominees[0] if nominees else int(np.argmax(np.where(untried, search.floors, -1)))
-        untried[token] = False
-        moves.append(search.climb(token, search.directions[token], 3))
-    return best_moves(search.climb, moves, rng)
+def linearize(f: Map, mu: Measure, movable: Any) -> Jacobian:
+    """Differentiate `f` at `mu`. The result can itself be differentiated."""
 
-
-class _Search:
-    """Ascent on one token at a time, in the manner of Hager's estimate of a matrix 1-norm.
-
-    By duality every sweep gives every token a floor under its own constant, and a direction that
-    reaches that floor. The highest floor says which token to try next.
-    """
-
-    def __init__(self, jacobian: Jacobian, rng: np.random.Generator) -> None:
-        self.jacobian, self.rng = jacobian, rng
-        self.floors = np.zeros(jacobian.shape[0])
-        self.directions = unit(rng.normal(size=jacobian.shape))
-
-    def climb(self, token: int, direction: np.ndarray, steps: int) -> Move:
-        def gradient(direction: np.ndarray) -> np.ndarray:
-            velocity = np.zeros(self.jacobian.shape)
-            velocity[token] = direction
-            return self._sweep(velocity)[token]
-
-        rate, direction = ascend(gradient, direction, steps)
-        return Move(rate, token, direction)
-
-    def screen(self) -> list[int]:
-        """Nominate tokens from three views of the Jacobian, each blind where another sees."""
-        views = [self._own_effect(), self._spectral_effect()]
-        for _ in range(2):
-            half = self.rng.random(len(self.floors)) < 0.5
-            views += [self._effect_on_others(half), self._effect_on_others(~half)]
-        leaders = np.argsort(-np.array(views), axis=1)[:, :2]
-        return leaders.T.ravel().tolist()
-
-    def _own_effect(self) -> np.ndarray:
-        # Under random signs the tokens' effects on each other average out, so that this is a
-        # power iteration on each diagonal block at once.
-        directions = self.directions
-        for _ in range(10):
-            signs = self.rng.choice([-1.0, 1.0], size=(len(directions), 1))
-            slopes = self._sweep(signs * directions)
-            directions = unit(slopes)
-        return np.linalg.norm(slopes, axis=1)
-
-    def _spectral_effect(self) -> np.ndarray:
-        velocity = worst_in_w2(self.jacobian, self.rng, tolerance=3e-2).direction
-        self._sweep(velocity)
-        return np.linalg.norm(velocity, axis=1)
-
-    def _effect_on_others(self, movers: np.ndarray) -> np.ndarray:
-        # A small effect on every other token adds up in W1, yet hides behind the skip connection.
-        counted = ~movers if len(self.jacobian.output_weights) == len(movers) else True
-        slopes = self.rng.normal(size=self.jacobian.shape) * movers[:, None]
-        for _ in range(4):
-            rates = np.linalg.norm(slopes, axis=1, keepdims=True)
-            velocity = unit(slopes) * (rates / (rates.max() or 1)) ** 3 / self.jacobian.masses
-            slopes = self._sweep(velocity, counted) * movers[:, None]
-        return np.linalg.norm(slopes, axis=1)
-
-    def _sweep(self, velocity: np.ndarray, counted: Any = True) -> np.ndarray:
-        slopes = self.jacobian.sweep(velocity / (np.abs(velocity).max() or 1), 1, counted)
-        rates = np.linalg.norm(slopes, axis=1)
-        higher = rates > self.floors
-        self.floors = np.where(higher, rates, self.floors)
-        self.directions = np.where(higher[:, None], unit(slopes), self.directions)
-        return slopes
-
-
-@compiled
-def _linearize(f: Map, mu: Measure) -> tuple[Any, jax.Array]:
-    def outputs(points: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def outputs(points: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         image = checked(f, mu.replace(points=points))
-        # If f reweights its atoms, mass that an atom gains has come about this far.
-        centre = image.weights @ image.points
-        haul = jax.lax.stop_gradient(jnp.linalg.norm(image.points - centre[None], axis=1))
-        gain = jnp.where(image.weights > 0, image.log_weights, 0)
-        return jnp.column_stack([image.points, haul * gain]), image.weights
+        return (image.points, jnp.where(image.weights > 0, image.log_weights, 0)), image.weights
 
-    _, linear, weights = jax.linearize(outputs, mu.points, has_aux=True)
-    return linear, weights
+    (points, _), linear, weights = jax.linearize(outputs, mu.points, has_aux=True)
+    haul = lengths(points - (weights @ points)[None])
+    masses = jnp.where(movable, mu.weights, 1).astype(mu.points.dtype)[:, None]
+    movable = jnp.broadcast_to(movable[:, None], mu.points.shape)
+    return Jacobian(linear, weights, haul, masses, movable)
+
+
+class Leads(NamedTuple):
+    """For each token, a rate and a direction that reaches it. NaN marks a broken derivative."""
+
+    rates: Any  # [n]
+    directions: Any  # [n, d]
+
+    def raised(self, slopes: jax.Array) -> "Leads":
+        """By duality a sweep puts a floor under every token's rate, and points the way to it."""
+        rates = lengths(slopes)
+        higher = (rates > self.rates)[:, None]
+        rates = jnp.maximum(self.rates, jnp.where(jnp.isfinite(rates), rates, jnp.nan))
+        return Leads(rates, jnp.where(higher, normalised(slopes), self.directions))
+
+
+class Noise(NamedTuple):
+    """The random numbers of a search. A search on the host draws them without compiling."""
+
+    start: Any  # [n, d]
+    restarts: Any  # [jobs, d]
+    signs: Any  # [steps, n]
+
+    @classmethod
+    def draw(cls, normal: Callable[[int], Any], n: int, dim: int) -> "Noise":
+        """Cut them from one call of `normal`."""
+        jobs, steps = 3 * sum(count for count, _ in _ROUNDS), _OWN_STEPS + _HALVES // 2
+        flat, first, second = normal((n + jobs) * dim + steps * n), n * dim, (n + jobs) * dim
+        parts = flat[:first], flat[first:second], flat[second:]
+        return cls(parts[0].reshape(n, dim), parts[1].reshape(jobs, dim), parts[2].reshape(-1, n))
 
 
 @compiled
-def _sweep(linear: Any, velocity: jax.Array, weights: jax.Array, power: float) -> jax.Array:
-    pull = jax.grad(total_shift)(linear(velocity), weights, power)
-    return jax.linear_transpose(linear, velocity)(pull)[0]
+def worst_in_w2(jacobian: Jacobian, noise: Noise, tolerance: Any) -> tuple[jax.Array, jax.Array]:
+    """The top singular value and its unit vector `[n, d]`, by restarted Lanczos iteration."""
+    roots, shape, dtype = jnp.sqrt(jacobian.masses), noise.start.shape, noise.start.dtype
+    slots = jnp.arange(min(_BASIS, noise.start.size))
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, basis, projected, *_ = state
+        k = count % len(slots)
+        image = (roots * jacobian.sweep(basis[k].reshape(shape) / roots, 2)).ravel()
+        column = basis @ image
+        projected = projected.at[k].set(column).at[:, k].set(column)
+        rest = image - column @ basis
+        rest -= (basis @ rest) @ basis
+        values, vectors = jnp.linalg.eigh(projected)
+        value, leak = values[-1], lengths(rest)
+        top = jnp.where(value > 0, normalised(vectors[:, -1] @ basis), basis[0])
+        # A direction that the start barely holds takes some steps to show in the residual.
+        settled = (leak * jnp.abs(vectors[k, -1]) <= tolerance * value) & (count >= _LEAST_BASIS)
+        done = settled | ~(leak > 16 * jnp.finfo(dtype).eps * value)
+        full = k == len(slots) - 1
+        newest = jnp.where(full, top, normalised(rest))
+        basis = jnp.where(full, 0, basis).at[(k + 1) % len(slots)].set(newest)
+        value = jnp.where(jnp.isfinite(leak), value, jnp.nan)
+        return count + 1, basis, jnp.where(full, 0, projected), value, top, done
+
+    start = normalised(jnp.where(jacobian.movable, noise.start, 0).ravel())
+    basis = jnp.where(slots[:, None] == 0, start[None], 0)
+    state = 0, basis, jnp.zeros((len(slots),) * 2, dtype), jnp.zeros((), dtype), start, False
+    *_, value, top, _ = lax.while_loop(lambda s: ~s[-1] & (s[0] < _MOST_PRODUCTS), step, state)
+    return jnp.sqrt(jnp.maximum(value, 0)), top.reshape(shape)
+
+
+def worst_in_w1(
+    jacobian: Jacobian, noise: Noise, tries: Any, tolerance: Any, *, screened: bool
+) -> Leads:
+    """The best move of each of `tries` tokens. The others have a rate of -1."""
+    floors = Leads(np.zeros(len(noise.start), noise.start.dtype), noise.start)
+    priority = floors.rates
+    if screened:
+        floors, priority = _screen(jacobian, noise, worst_in_w2(jacobian, noise, 3e-2)[1])
+    return _race_atoms(jacobian, floors, priority, noise, tries, tolerance)
+
+
+@compiled
+def _race_atoms(jacobian: Jacobian, *arguments: Any) -> Leads:
+    def sweep(token: jax.Array, direction: jax.Array) -> jax.Array:
+        velocity = jnp.zeros(jacobian.movable.shape, direction.dtype).at[token].set(direction)
+        return jacobian.sweep(velocity, 1)
+
+    return race(sweep, jacobian.movable[:, 0], *arguments)
+
+
+def race(
+    sweep: Callable[[jax.Array, jax.Array], jax.Array],
+    entered: jax.Array,
+    floors: Leads,
+    priority: jax.Array,
+    noise: Noise,
+    tries: Any,
+    tolerance: Any,
+) -> Leads:
+    """Climb on one token at a time, in the manner of Hager's estimate of a matrix 1-norm.
+
+    Tokens with a positive `priority` go first, and then the highest floor says which to try next.
+    Ever more ascent is then spent on ever fewer of them.
+
+    Args:
+        sweep: From a token and its direction to the gradient of its rate, a seminorm, as `[n, d]`.
+        entered: Which tokens may be tried.
+        floors: What is known already.
+        priority: `[n]`.
+        noise: Random numbers.
+        tries: How many tokens to try.
+        tolerance: The relative gain at which an ascent stops.
+    """
+    n, dim = floors.directions.shape
+    # Only in low dimension can a few fresh starts find another local maximum in the direction.
+    starts = 3 if 1 < dim <= 16 else 1
+    jobs = [(r, k, s) for count, s in _ROUNDS for r in range(min(count, n)) for k in range(starts)]
+    ranks, restarts, steps = jnp.array(jobs).T
+    tries = jnp.minimum(tries, entered.sum())
+
+    def ascend(token: Any, direction: Any, steps: Any, floors: Leads) -> tuple[Any, ...]:
+        # Following the gradient of a seminorm on the unit sphere never descends.
+        def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            left, previous, direction, floors = state
+            slopes = sweep(token, direction)
+            rate = lengths(slopes[token])
+            left = jnp.where(rate > previous * (1 + tolerance), left - 1, 0)
+            direction = jnp.where(rate > 0, normalised(slopes[token]), direction)
+            return left, rate, direction, floors.raised(slopes)
+
+        state = steps, jnp.zeros((), direction.dtype), normalised(direction), floors
+        return lax.while_loop(lambda state: state[0] > 0, step, state)[1:]
+
+    def job(count: Any, state: tuple[Leads, Leads, jax.Array]) -> tuple[Leads, Leads, jax.Array]:
+        best, floors, order = state
+        heat, index = count < tries, jnp.maximum(count - tries, 0)
+        untried = entered & (best.rates < 0)
+        urgent = untried & (priority > 0)
+        keys = jnp.where(urgent.any(), jnp.where(urgent, priority, -1), floors.rates)
+        opens = ~heat & (ranks[index] == 0) & (restarts[index] == 0)
+        order = lax.cond(opens, lambda: jnp.argsort(-best.rates), lambda: order)
+        token = jnp.where(heat, jnp.argmax(jnp.where(untried, keys, -1)), order[ranks[index]])
+        fresh = ~heat & (restarts[index] > 0)
+        start = jnp.where(fresh, noise.restarts[index], floors.directions[token])
+        allowed = jnp.where(heat, 3, steps[index] * (ranks[index] < tries))
+        rate, direction, floors = ascend(token, start, allowed, floors)
+        better = (allowed > 0) & ~(rate <= best.rates[token])
+        found = Leads(best.rates.at[token].set(rate), best.directions.at[token].set(direction))
+        return jax.tree.map(lambda a, b: jnp.where(better, a, b), found, best), floors, order
+
+    best = Leads(jnp.full_like(floors.rates, -1), floors.directions)
+    best, floors, _ = lax.fori_loop(0, tries + len(jobs), job, (best, floors, jnp.arange(n)))
+    return best._replace(rates=jnp.where(jnp.isnan(floors.rates).any(), jnp.nan, best.rates))
+
+
+@compiled
+def _screen(jacobian: Jacobian, noise: Noise, top: jax.Array) -> tuple[Leads, jax.Array]:
+    """Nominate tokens from three views of the Jacobian, each blind where another sees.
+
+    - Their own effect. Under random signs the tokens' effects on each other average out, which
+      gives a power iteration on each diagonal block at once.
+    - Their part in `top`, the worst move in W2.
+    - The effect of half of them on the other half. A small effect on every other token adds up in
+      W1, yet hides behind the skip connection.
+    """
+    n, spectral = len(top), top / jnp.sqrt(jacobian.masses)
+    signs = jnp.sign(noise.signs)
+    halves = jnp.concatenate([signs[_OWN_STEPS:] > 0, signs[_OWN_STEPS:] <= 0])
+
+    def step(state: tuple[Leads, jax.Array], count: Any) -> tuple[tuple[Leads, jax.Array], Any]:
+        floors, slopes = state
+        half, age = jnp.divmod(count - _OWN_STEPS - 1, _OTHERS_STEPS)
+        own, others = count < _OWN_STEPS, count > _OWN_STEPS
+        movers = halves[half] | ~others
+        slopes = jnp.where(others & (age == 0), noise.start, slopes) * movers[:, None]
+        rates, directions = lengths(slopes)[:, None], normalised(slopes)
+        focused = directions * (rates / _peak(rates)) ** 3 / jacobian.masses
+        velocity = jnp.where(others, focused, spectral)
+        velocity = jnp.where(own, signs[count % _OWN_STEPS][:, None] * directions, velocity)
+        counted = ~(movers & others) if len(jacobian.output_weights) == n else True
+        slopes = jacobian.sweep(velocity / _peak(velocity), 1, counted)
+        return (floors.raised(slopes), slopes), lengths(slopes) * movers
+
+    floors = Leads(jnp.zeros(n, top.dtype), noise.start)
+    counts = jnp.arange(_OWN_STEPS + 1 + _HALVES * _OTHERS_STEPS)
+    (floors, _), rates = lax.scan(step, (floors, noise.start), counts)
+    on_others = rates[_OWN_STEPS + _OTHERS_STEPS :: _OTHERS_STEPS]
+    views = jnp.vstack([rates[_OWN_STEPS - 1], lengths(spectral), on_others])
+    nominees = lax.top_k(views, min(2, n))[1].T.ravel()
+    priority = jnp.arange(len(nominees), 0, -1, dtype=top.dtype)
+    return floors, jnp.zeros(n, top.dtype).at[nominees].max(priority)
+
+
+def _peak(array: jax.Array) -> jax.Array:
+    peak = jnp.abs(array).max()
+    return jnp.where(peak > 0, peak, 1)

@@ -16,7 +16,8 @@ import numpy as np
 
 from measureformer.core import Measure
 from measureformer.probes._maps import Map, compiled
-from measureformer.probes._particles import Move, ascend, best_first, best_moves, total_shift, unit
+from measureformer.probes._moves import GAIN, Move, as_moves, best_first, draw_noise, unit
+from measureformer.probes._particles import Leads, Noise, race, total_shift
 
 # Attention would have to favour the sliver by e^200 before its rate read too low.
 _LOG_MASS = -200.0
@@ -58,18 +59,12 @@ class Slivers:
 
     def split(self, particles: list[Move], power: int) -> list[Move]:
         """Try a sliver of each token in `particles`, and return the moves best first."""
-
-        def climb(token: int, direction: np.ndarray, steps: int) -> Move:
-            point = self.points[token]
-
-            def gradient(direction: np.ndarray) -> np.ndarray:
-                return np.asarray(_split_slope(self.f, self.mu, token, point, direction, power))
-
-            rate, direction = ascend(gradient, direction, steps)
-            return Move(rate, token, direction, point)
-
-        moves = [climb(move.token, move.direction, 3) for move in particles]
-        return best_moves(climb, moves, self.rng)
+        entered, directions = np.zeros(len(self.points), bool), np.zeros_like(self.points)
+        for move in particles:
+            entered[move.token], directions[move.token] = True, move.direction
+        noise = draw_noise(self.rng, self.mu)
+        moves = as_moves(_race_splits(self.f, self.mu, entered, directions, noise, power))
+        return [dataclasses.replace(move, start=self.points[move.token]) for move in moves]
 
     def teleport(self, splits: list[Move], radius: float) -> list[Move]:
         """Climb on a sliver's destination. A split is the limit of a short trip."""
@@ -170,7 +165,18 @@ def _nudge_rate(
     return (power * total_shift(shifts, per_mass, power)) ** (1 / power)
 
 
-_split_slope = compiled(jax.grad(_nudge_rate, argnums=4), static_argnums=5)
+@functools.partial(compiled, static_argnums=5)
+def _race_splits(
+    f: Map, mu: Measure, entered: jax.Array, directions: jax.Array, noise: Noise, power: int
+) -> Leads:
+    def sweep(token: Any, direction: jax.Array) -> jax.Array:
+        slope = jax.grad(_nudge_rate, argnums=4)(f, mu, token, mu.points[token], direction, power)
+        return jnp.zeros_like(mu.points).at[token].set(jnp.where(jnp.isfinite(slope), slope, 0))
+
+    nothing = jnp.zeros(len(entered))
+    return race(sweep, entered, Leads(nothing, directions), nothing, noise, len(entered), GAIN)
+
+
 _ghost_rate = compiled(jax.value_and_grad(_nudge_rate, argnums=(3, 4)))
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from measureformer._base import REFERENCE, WITNESSED, Result, axes
 from measureformer.core import Cloud, Measure
+from measureformer.probes._checks import require_host_map
 from measureformer.probes._distance import POWERS, Pair, paired_cost, witnessed_ratio
 from measureformer.probes._maps import Map, apply_reference, as_pytree, precise, support
-from measureformer.probes._particles import Move
+from measureformer.probes._moves import Move
 from measureformer.probes._slivers import into_ball, with_sliver
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Witness(Result):
     def verify(self, f: Map) -> float:
         """Recompute the ratio for `f` on this pair, by dense attention in float64."""
         with precise():
+            require_host_map("Witness.verify", f, self.mu)
             f = as_pytree(f)
             outputs = apply_reference(f, self.mu), apply_reference(f, self.nu)
             return witnessed_ratio((self.mu, self.nu), outputs, POWERS[self.metric])

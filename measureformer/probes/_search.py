@@ -1,0 +1,275 @@
+"""The search for the worst move within a margin: many starts, of which ever fewer climb on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from measureformer import kernels
+from measureformer._base import generator, require_sizes
+from measureformer.core import Cloud, Measure
+from measureformer.probes._ascent import Arena, Climb, Goal, Plan, climb
+from measureformer.probes._checks import ball, movable_atoms
+from measureformer.probes._distance import Pair, witnessed_distance, witnessed_margin
+from measureformer.probes._maps import (
+    Map,
+    apply,
+    apply_reference,
+    as_pytree,
+    finite_support,
+    support,
+    widen,
+)
+from measureformer.probes._moves import unit
+from measureformer.probes._rounding import is_finite
+from measureformer.probes._slivers import into_ball
+from measureformer.probes._witness import spread
+
+METRICS = ("winf", "w1")
+REACH = 100  # without a ball, trips are at most this many times the cloud's width
+
+_SLIVERS = 4
+_DENSE = 2048  # the most atoms for which the search holds a number for every pair
+_RIVALS = 16  # the most classes that are tried in the label's place
+
+
+class Found(NamedTuple):
+    """A pair within the margin, and its images on the reference kernel."""
+
+    inputs: Pair
+    outputs: Pair
+
+
+class Search:
+    """Attacks on one map at one measure. Each margin starts from the best moves of the last.
+
+    Use it under `precise`. A search for a `flip` raises another class above the present label.
+    """
+
+    def __init__(
+        self,
+        key: jax.Array,
+        f: Map,
+        mu: Measure,
+        *,
+        metric: str,
+        radius: float | None,
+        freeze: Sequence[int] | None,
+        restarts: int | None,
+        flip: bool = False,
+    ) -> None:
+        if metric not in METRICS:
+            raise ValueError(f"Unknown metric {metric!r}; choose from {list(METRICS)}.")
+        if restarts is None:
+            restarts = 32 if mu.points.size <= 128 else 8
+        require_sizes(restarts=restarts)
+        self.rng, self.f, self.metric, self.restarts = (
+            generator(key),
+            as_pytree(f),
+            metric,
+            restarts,
+        )
+        self.radius = ball(mu, None if radius == math.inf else radius, needed=False)
+        self.movable, self.mu = movable_atoms(mu, freeze), widen(mu)
+        self.cloud, self.spread = Cloud.with_padding(self.mu), spread(mu)
+        self.tokens = np.flatnonzero(self.movable)
+        self.slivers = _SLIVERS if metric == "w1" else 0
+        self.image = apply_reference(self.f, self.mu)
+        outputs = finite_support(self.image)
+        self.label, self.rivals = _classes(self.image) if flip else (None, [0])
+        self.reweights = not flip and self._changes_weights()
+        labels = outputs.positions
+        apart = labels is not None and len(np.unique(labels, axis=0)) == len(labels)
+        self.matches = not flip and len(outputs) <= _DENSE and not (apart and metric == "winf")
+        self.leaders: list[Climb] = []
+        self._images: dict[bytes, Measure] = {}
+
+    def furthest(self, margin: float) -> tuple[float, Found]:
+        """Return the move found within `margin` that moves the output most, and by how much."""
+        leaders = self.explore(margin)
+        ranked = [self._judged(leader, margin) for leader in leaders[:1]]
+        distance = ranked[0][0]
+        # A score pairs each output with its namesake. That bounds W1 from above, so if the two
+        # agree, no better score is needed.
+        if abs(distance - leaders[0].score) > 0.01 * distance:
+            if self.matches and distance > 0:
+                starts = [leader.plan for leader in leaders[:2]] + list(self._together(2))
+                starts += self._spread_out(self.restarts // 4)
+                leaders = leaders + self._race(starts, margin, 0.05 * distance)
+            ranked += [self._judged(leader, margin) for leader in leaders[1:]]
+        order = sorted(range(len(ranked)), key=lambda k: -ranked[k][0])
+        if order[0]:
+            self.leaders = [leaders[order[0]], *self.leaders[:2]]
+        return ranked[order[0]]
+
+    def explore(self, margin: float, *, fresh: bool = True) -> list[Climb]:
+        """Return the best climbs within `margin`, by their scores."""
+        starts = [leader.plan for leader in self.leaders]
+        if fresh:
+            starts += self._starts(margin, self.restarts // 2 if starts else 2 * self.restarts)
+        self.leaders = self._race(starts, margin)[:3]
+        return self.leaders
+
+    def realise(self, leader: Climb, margin: float, share: float = 1.0) -> Found:
+        """Make a pair of a `share` of a climb's move, within `margin` despite rounding."""
+        before, start = leader.before, np.asarray(leader.before.points)
+        move = np.asarray(leader.after.points) - start
+        slack = 1e-9
+        while True:
+            target = start + share * max(1 - slack, 0) * move
+            pair = before, before.replace(points=target)
+            if witnessed_margin(pair, self.metric, exact=False) <= margin:
+                break
+            slack *= 4
+        inputs: Any = jax.device_put(pair)
+        return Found(
+            inputs, (apply_reference(self.f, inputs[0]), apply_reference(self.f, inputs[1]))
+        )
+
+    def _judged(self, leader: Climb, margin: float) -> tuple[float, Found]:
+        found = self.realise(leader, margin)
+        if not is_finite(support(found.outputs[1])):
+            return 0.0, Found((self.mu, self.mu), (self.image, self.image))
+        return witnessed_distance(found.outputs), found
+
+    def _race(self, starts: list[Plan], margin: float, temperature: float = 0.0) -> list[Climb]:
+        """Give every start a few long steps, the better ones more, and the best a fine finish."""
+        climbs = _best_first([self._climb(s, margin, 7, 4, 1, temperature) for s in starts])
+        rounds = (max(2, len(starts) // 4), 16, 2, 0.2), (max(1, len(starts) // 16), 40, 0.7, 0.02)
+        for count, *schedule in rounds:
+            for rank, old in enumerate(climbs[:count]):
+                new = self._climb(old.plan, margin, *schedule, temperature)
+                climbs[rank] = new if np.isfinite(new.score) else old
+            climbs = _best_first(climbs[:count]) + climbs[count:]
+        return climbs[: rounds[0][0] + 1]
+
+    def _climb(
+        self, plan: Plan, margin: float, steps: float, first: float, last: float, heat: float = 0.0
+    ) -> Climb:
+        mass = self.cloud.weights[self.tokens].sum()
+        reach = REACH * max(self.spread, margin / mass if self.slivers else margin)
+        reach = reach if self.radius is None else 2 * self.radius
+        arena = Arena(self.mu, self.movable, float(margin), self.radius or math.inf, float(reach))
+        # A large cloud keeps its own kernel, whose gradient takes less memory.
+        with kernels.reference(len(self.movable) <= _DENSE):
+            image = None if self.reweights or self.label is not None else self._image(plan.sources)
+            goal = Goal(self.label, image, float(heat) if self.matches else None)
+            found = climb(self.f, arena, goal, plan, int(steps), float(first), float(last))
+        return jax.device_get(found)
+
+    def _image(self, sources: np.ndarray) -> Measure:
+        """Return f(μ), with an atom of no weight for each sliver."""
+        if (name := sources.tobytes()) not in self._images:
+            if len(self._images) > 4 * self.restarts:
+                self._images.clear()
+            rows = np.r_[np.arange(len(self.movable)), sources]
+            home = jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self.mu)
+            home.log_weights[len(self.movable) :] -= 200
+            self._images[name] = apply(self.f, jax.device_put(home))
+        return self._images[name]
+
+    def _changes_weights(self) -> bool:
+        points = self.cloud.points + 1e-3 * self.spread * self._noise()
+        nearby = apply_reference(self.f, self.mu.replace(points=jax.device_put(points)))
+        return not np.array_equal(nearby.log_weights, self.image.log_weights)
+
+    def _starts(self, margin: float, count: int) -> list[Plan]:
+        starts = list(self._together(1)) + self._spread_out(
+            max(1, count // (1 + bool(self.slivers)))
+        )
+        if self.label is not None:
+            starts += [self._plan(0 * self._noise(), rival=rival) for rival in self.rivals]
+        if self.slivers:
+            starts += self._single_atoms(margin, starts[-1], count)
+            starts += self._far_slivers(margin, count)
+        return starts
+
+    def _spread_out(self, count: int) -> list[Plan]:
+        """Every atom goes its own random way."""
+        return [self._plan(unit(self._noise())) for _ in range(count)]
+
+    def _together(self, count: int) -> Iterator[Plan]:
+        """All atoms go one way, or away from their centre, so that none takes another's place."""
+        points = self.cloud.points
+        yield self._plan(unit(self._noise()[self.tokens[:1]]) + 0 * points)
+        if count > 1:
+            yield self._plan(unit(points - self.cloud.weights @ points + 1e-9 * self._noise()))
+
+    def _single_atoms(self, margin: float, dense: Plan, count: int) -> list[Plan]:
+        """Spend the whole budget on one atom, trying first those that a dense move leans on."""
+        rates = self._climb(dense, margin, 4, 1, 1).rates[self.tokens]
+        ranked = self.tokens[np.argsort(-rates)[: 2 * count]]
+        climbs = []
+        for token in ranked:
+            shifts = unit(self._noise()) * (np.arange(len(self.movable)) == token)[:, None]
+            climbs.append(self._climb(self._plan(shifts)._replace(shifts=shifts), margin, 3, 2, 2))
+        return [found.plan for found in _best_first(climbs)[: max(1, count // 2)]]
+
+    def _far_slivers(self, margin: float, count: int) -> list[Plan]:
+        """Try many destinations with one sliver each, and then the best of them together."""
+        climbs = []
+        for _ in range(4 * count):
+            plan = self._plan(0 * self._noise())
+            climbs.append(
+                self._climb(plan._replace(shares=np.eye(self.slivers)[0]), margin, 1, 1, 1)
+            )
+        plans = [found.plan for found in _best_first(climbs)]
+        best = (plans * self.slivers)[: self.slivers]
+        joint = plans[0]._replace(
+            shares=np.full(self.slivers, 1 / self.slivers),
+            trips=np.array([plan.trips[0] for plan in best]),
+            sources=np.array([plan.sources[0] for plan in best]),
+        )
+        return [joint, *plans[: max(1, count // 2)]]
+
+    def _plan(self, directions: np.ndarray, rival: int | None = None) -> Plan:
+        """Move the atoms equally far in these directions, with idle slivers bound anywhere."""
+        if self.slivers:
+            weights = self.cloud.weights * self.movable
+            directions = directions * (weights / weights.sum())[:, None]
+        sources, trips = np.zeros(self.slivers, int), np.zeros((self.slivers, self.cloud.dim))
+        for k in range(self.slivers):
+            sources[k], trips[k] = self._trip()
+        if rival is None:
+            rival = int(self.leaders[0].plan.rival) if self.leaders else self.rivals[0]
+        return Plan(directions, np.zeros(self.slivers), trips, sources, np.int64(rival))
+
+    def _trip(self) -> tuple[int, np.ndarray]:
+        """Draw a source and a trip. Most go to the edge, where attention is sharpest."""
+        points, rng = self.cloud.points, self.rng
+        source, way = rng.choice(self.tokens), unit(rng.normal(size=self.cloud.dim))
+        if rng.random() < 0.25:
+            return source, self.spread * 10 ** rng.uniform(-2, 0) * way
+        if rng.random() < 0.5:
+            way = unit(unit(points[source]) + 0.1 * way)
+        if self.radius is None:
+            return source, self.spread * REACH ** rng.random() * way
+        end = into_ball(self.radius * rng.uniform(0.5, 2) * way, self.radius)
+        if self.cloud.positions is None and rng.random() < 0.75:
+            source = self.tokens[np.argmin(np.linalg.norm(points[self.tokens] - end, axis=1))]
+        return source, end - points[source]
+
+    def _noise(self) -> np.ndarray:
+        return self.rng.normal(size=self.cloud.points.shape) * self.movable[:, None]
+
+
+def logits(image: Measure) -> np.ndarray:
+    """Return a classifier's answer."""
+    return np.asarray(image.points, float)[0]
+
+
+def _classes(image: Measure) -> tuple[int, list[int]]:
+    """Return the label, and the classes that come nearest to it."""
+    if len(logits(image)) < 2:
+        raise ValueError(
+            "A classifier holds two or more logits in row 0 of its output, but f gives one. For a "
+            "single score s, return the logits (s, 0)."
+        )
+    label, *rivals = np.argsort(-logits(image), kind="stable").tolist()
+    return label, rivals[:_RIVALS]
+
+
+def _best_first(climbs: list[Climb]) -> list[Climb]:
+    return sorted(climbs, key=lambda found: -found.score)
