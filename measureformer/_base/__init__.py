@@ -9,6 +9,7 @@ from measureformer._base._checks import (
     require_seed,
     require_sizes,
 )
+from measureformer._base._digest import digest, is_key, program_text
 from measureformer._base._figures import (
     FITTED,
     PROVEN,
@@ -40,14 +41,17 @@ __all__ = [
     "Result",
     "as_shapes",
     "axes",
+    "digest",
     "generator",
     "is_concrete",
+    "is_key",
     "keeps_float64",
     "literal",
     "panels",
     "plain",
     "png",
     "printable",
+    "program_text",
     "read_within",
     "require_key",
     "require_not_negative",

@@ -114,6 +114,7 @@ def _to_unit_box(q: Array, k: Array, log_weights: Array) -> tuple[Array, Array, 
     centre = (high - minus_low) / 2
     # Derivatives in q need some width, even if all the queries coincide.
     spread = jnp.ptp(fixed_k, axis=0, keepdims=True)
-    radius = jnp.maximum((high + minus_low) / 2, 1 / jnp.where(spread > 0, spread, 1))
+    # At the very edge of the box, a slope would magnify rounding by the square of the grid's size.
+    radius = jnp.maximum(1.01 * (high + minus_low) / 2, 1 / jnp.where(spread > 0, spread, 1))
     x = jnp.where((q <= high) & (-q <= minus_low), (q - centre) / radius, 0)
     return outliers.ravel(), x, k * radius, relative(log_weights) + (k * centre).sum(axis=1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,21 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from measureformer._base import require_writable
-
-
-def digest(tree: Any) -> str:
-    """Hash the shapes, types and values of a pytree's leaves."""
-    sha = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        sha.update(f"{array.dtype}{array.shape}".encode())
-        sha.update(array.tobytes())
-    return sha.hexdigest()
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+from measureformer._base import digest, is_key, require_writable
 
 
 class Checkpoints:
@@ -134,7 +119,7 @@ def _arrays(state: Any, losses: np.ndarray) -> dict[str, Any]:
     """Name the leaves by number, so that any pytree can be stored. Orbax refuses empty arrays."""
     leaves = enumerate(jax.tree.leaves(state))
     return {"losses": losses} | {
-        str(index): jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        str(index): jax.random.key_data(leaf) if is_key(leaf) else leaf
         for index, leaf in leaves
         if leaf.size > 0
     }
@@ -144,6 +129,6 @@ def _like(leaf: jax.Array, stored: jax.Array | None) -> jax.Array:
     """Undo what `_arrays` did to one leaf."""
     if stored is None:
         return leaf
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(leaf))
     return stored

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from measureformer._base import Result, axes, require_writable, track
-from measureformer.training._checkpoints import Checkpoints, digest
+from measureformer._base import Result, axes, digest, program_text, require_writable, track
+from measureformer.training._checkpoints import Checkpoints
 
 if TYPE_CHECKING:
     import optax
@@ -102,8 +102,7 @@ def fit(
     checkpoints = None
     if directory is not None and steps > 0:
         first = batch_at(0)
-        # The lowered program holds every constant of the loss and the optimizer.
-        program = _update.lower(_ByIdentity(loss), optimizer, state, first).as_text()
+        program = program_text(_update.trace(_ByIdentity(loss), optimizer, state, first))
         run = {
             "key": digest(key),
             "step count": str(steps),

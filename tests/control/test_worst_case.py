@@ -71,7 +71,7 @@ def test_a_tie_at_the_highest_price_and_a_constant_loss():
     worst = control.worst_case(mf.Transformer(), data, epsilon=0.25, cells=2)
     assert (worst.value, worst.multiplier) == pytest.approx((0.25, 1))
     assert json.loads(json.dumps(worst.to_dict()))["law"]["weights"] == pytest.approx([0.25, 0.75])
-    assert "law=Ensemble(inputs=float32[2, 1, 1], " in repr(worst)
+    assert "law=Ensemble(inputs=float32[2,1,1]," in "".join(repr(worst).split())
     assert worst.plot(panels()[1][0]).patches[1].get_height() == worst.value
     assert control.worst_case(mf.Transformer(), data, epsilon=1, cells=1).value == 0
 

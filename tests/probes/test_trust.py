@@ -103,6 +103,14 @@ def test_a_lambda_is_compiled_once_and_again_when_what_it_reads_changes(compilat
     assert ratio(2 * jnp.asarray(gains)) == pytest.approx(14, rel=1e-2)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_change_in_a_large_closed_over_array_is_seen(wrap):
+    for gain in 2.0, 5.0:
+        gains = np.full(5000, gain)
+        f = wrap(lambda mu, gains=gains: mu.map(lambda x: jnp.mean(x[0] * gains)[None]))
+        assert probes.lipschitz(KEY, f, mf.Measure([1.0])).ratio == pytest.approx(gain, rel=1e-2)
+
+
 def test_a_change_that_shows_only_at_another_size_is_seen():
     def f(mu):
         return mu.map(lambda x: gains[len(mu.points)] * x)

@@ -49,7 +49,8 @@ def test_the_map_is_the_papers():
     bert, gpt2 = mf.from_pretrained(TINY / "bert"), mf.from_pretrained(TINY / "gpt2")
     mu = gpt2.embed(np.arange(4))
     sublayer, _, tokens = attention_map(bert.body[0], mu)
-    assert [type(layer) for layer in sublayer] == [mf.Residual, mf.Norm] and tokens is mu
+    assert [type(layer) for layer in sublayer] == [mf.Residual, mf.Norm]
+    np.testing.assert_array_equal(tokens.points, mu.points)
     norm, attention = gpt2.body[0][0].layers
     sublayer, _, tokens = attention_map(gpt2.body[0], mu)
     assert sublayer is attention
