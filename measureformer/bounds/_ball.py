@@ -7,17 +7,21 @@ from typing import Literal
 import numpy as np
 
 from measureformer._base import require_sizes
-from measureformer.bounds._circuit import Circuit
+from measureformer.bounds._arrays import Array, library
+from measureformer.bounds._circuit import Circuit, evaluate
 from measureformer.bounds._numbers import (
-    as_number,
+    log,
+    log_add,
     log_sum,
     log_times,
+    read_number,
     require_choice,
     round_up,
     saturating,
+    smaller,
     times,
 )
-from measureformer.bounds._parts import Heads, Map, Normaliser
+from measureformer.bounds._parts import Heads, Map, Normaliser, Pooling
 from measureformer.core import Layer
 
 Side = Literal["both", "context", "queries"]
@@ -47,11 +51,15 @@ def log_lipschitz(
     A mask makes the model discontinuous in W1. The constant is then for two measures on the
     positions 0, ..., `length` - 1, each of mass 1/`length`, and for the mean over positions of
     the W1 distance at each. A causal mask multiplies L_context by 1 + 1/2 + ... + 1/`length`.
+    A mean `Pool` has the constant 1. One that takes the first or last token counts as a mask, and
+    has the constant `length`.
+
+    Under `jit`, `vmap` and `grad` it is computed in JAX's float type, and a bad value gives `inf`.
 
     Args:
         model: Any composition of this library's layers.
         radius: R, about the origin. It may be infinite, which a pre-norm model can bear.
-        length: The number of positions. Only masked layers and `uniform` read it.
+        length: The number of positions. Only masks, such a `Pool` and `uniform` read it.
         query_radius: R', for cross-attention; `radius` by default.
         side: Bound the response to the "context" alone, to the "queries" alone, or to "both",
             which is the constant of self-attention.
@@ -70,20 +78,37 @@ def log_lipschitz(
         >>> round(math.exp(log_lipschitz(layer, radius=1.0)), 3)  # 2e + 1/2
         5.937
     """
-    radius = as_number(radius, "radius", infinite=True)
+    radius = read_number(radius, "radius", infinite=True)
     require_choice(side, "side", SIDES)
-    circuit = Circuit(model)
     if length is not None:
         require_sizes(length=length)
-    elif uniform or any(layer.masked for layer in circuit.attention):
-        cause = "uniform=True" if uniform else "a causal or windowed layer"
+        length = int(length)
+    if query_radius is not None:
+        query_radius = read_number(query_radius, "query_radius", infinite=True)
+    options = {"length": length, "side": side, "uniform": bool(uniform)}
+    return evaluate(_log_constant, model, radius, query_radius, **options)
+
+
+def _log_constant(
+    circuit: Circuit,
+    radius: Array,
+    query_radius: Array | None,
+    *,
+    length: int | None,
+    side: Side,
+    uniform: bool,
+) -> Array:
+    masked = next((layer for layer in circuit.readers if layer.masked), None)
+    if length is None and (uniform or masked):
+        cause = masked.mask_name if isinstance(masked, Pooling) else "a causal or windowed layer"
+        cause = "uniform=True" if uniform else cause
         raise ValueError(f"With {cause}, the constant depends on the token count: pass length=n.")
-    context = _Ball(radius, -math.inf if side == "queries" else 0.0, length or 1, uniform)
+    moving, still = circuit.xp.asarray([0.0, -math.inf])
+    context = _Ball(radius, still if side == "queries" else moving, length or 1, uniform)
     if side == "both" and query_radius is None:
         return round_up(circuit.run(context).log_gain)
-    if query_radius is not None:
-        radius = as_number(query_radius, "query_radius", infinite=True)
-    queries = context.reaching(radius, -math.inf if side == "context" else 0.0)
+    radius = radius if query_radius is None else query_radius
+    queries = context.reaching(radius, still if side == "context" else moving)
     return round_up(circuit.run(context, queries).log_gain)
 
 
@@ -91,39 +116,43 @@ def log_lipschitz(
 class _Ball:
     """Tokens within `radius` of 0, whose mean move is at most e^log_gain times the input's."""
 
-    radius: float
-    log_gain: float
+    radius: Array
+    log_gain: Array
     length: int
     uniform: bool
 
-    def reaching(self, radius: float, log_gain: float) -> "_Ball":
-        return dataclasses.replace(self, radius=float(radius), log_gain=float(log_gain))
+    def reaching(self, radius: Array, log_gain: Array) -> "_Ball":
+        return _Ball(radius, log_gain, self.length, self.uniform)
 
     def attend(self, layer: Heads, context: "_Ball") -> "_Ball":
         score = times(context.radius, times(layer.a, self.radius) + layer.tilt_bias)
         log_share = 2 * score + math.log(_exposure(layer, self.length))
         if self.uniform:
-            log_share = np.minimum(log_share, math.log(self.length))
-        log_context = log_sum(log_times(np.log(layer.v), np.log1p(2 * score) + log_share))
-        log_queries = log_times(np.log(layer.v @ layer.a), 2 * np.log(context.radius))
+            log_share = smaller(log_share, math.log(self.length))
+        log_context = log_sum(log_times(log(layer.v), library(score).log1p(2 * score) + log_share))
+        log_queries = log_times(layer.log_query_gain, 2 * log(context.radius))
         return self.reaching(
-            np.linalg.norm(layer.constant) + times(layer.v.sum(), context.radius),
-            np.logaddexp(
+            layer.offset + times(layer.v.sum(), context.radius),
+            log_add(
                 log_times(log_context, context.log_gain), log_times(log_queries, self.log_gain)
             ),
         )
 
+    def pool(self, layer: Pooling, context: "_Ball") -> "_Ball":
+        # One position can hold all of the mean move.
+        log_share = math.log(self.length) if layer.masked else 0.0
+        return self.reaching(context.radius, context.log_gain + log_share)
+
     def transform(self, layer: Map) -> "_Ball":
         radius = layer.offset + times(layer.lipschitz, self.radius)
-        return self.reaching(radius, log_times(np.log(layer.lipschitz), self.log_gain))
+        return self.reaching(radius, log_times(log(layer.lipschitz), self.log_gain))
 
     def normalise(self, layer: Normaliser) -> "_Ball":
-        log_steepest = log_times(np.log(layer.gain), -np.log(layer.eps) / 2)
+        log_steepest = log_times(log(layer.gain), -log(layer.eps) / 2)
         return self.reaching(layer.radius, log_times(log_steepest, self.log_gain))
 
     def add(self, other: "_Ball") -> "_Ball":
-        log_gain = np.logaddexp(self.log_gain, other.log_gain)
-        return self.reaching(self.radius + other.radius, log_gain)
+        return self.reaching(self.radius + other.radius, log_add(self.log_gain, other.log_gain))
 
 
 def _exposure(layer: Heads, length: int) -> float:

@@ -5,19 +5,30 @@ each kind of layer. `Circuit` folds those rules over the model, so every bound r
 composition.
 """
 
+import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, Protocol, Self, TypeVar
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from measureformer._base import is_concrete
 from measureformer.bounds import _parts
-from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
-from measureformer.core import MLP, Attention, Layer, Linear, Norm, TokenModel, walk
+from measureformer.bounds._arrays import Array, least
+from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
+from measureformer.core import MLP, Attention, Layer, Linear, Measure, Norm, Pool, TokenModel, walk
+
+Part = Heads | Map | Normaliser | Pooling
 
 # Types are matched exactly, since a subclass may compute anything.
-_READERS: dict[type, Callable[[Any], Heads | Map | Normaliser]] = {
+_READERS: dict[type, Callable[[Any, ModuleType], Part]] = {
     Attention: _parts.read_attention,
     Linear: _parts.read_linear,
     MLP: _parts.read_mlp,
     Norm: _parts.read_norm,
+    Pool: lambda layer, _: Pooling(layer),
 }
 
 
@@ -26,6 +37,9 @@ class Stream(Protocol):
 
     def attend(self, layer: Heads, context: Self) -> Self:
         """Describe attention's output, with these tokens as the queries."""
+
+    def pool(self, layer: Pooling, context: Self) -> Self:
+        """Describe the output of a `Pool`, with these tokens as the queries."""
 
     def transform(self, layer: Map) -> Self:
         """Describe the output of a `Linear` or an `MLP`."""
@@ -43,12 +57,12 @@ S = TypeVar("S", bound=Stream)
 class Circuit:
     """A model whose layers have all been read, and so are all covered."""
 
-    def __init__(self, model: Layer) -> None:
-        self._model = model
+    def __init__(self, model: Layer, xp: ModuleType = np) -> None:
+        self._model, self.xp = model, xp
         layers = walk.leaves(model)
-        self._parts = {id(layer): read(layer) for layer in layers}
+        self._parts = {id(layer): read(layer, xp) for layer in layers}
         parts = [self._parts[id(layer)] for layer in layers]
-        self.attention = [part for part in parts if isinstance(part, Heads)]
+        self.readers = [part for part in parts if isinstance(part, Heads | Pooling)]
 
     def run(self, context: S, queries: S | None = None) -> S:
         """Describe the model's output. Without `queries`, the context attends to itself."""
@@ -58,19 +72,62 @@ class Circuit:
         part = self._parts[id(layer)]
         if isinstance(part, Heads):
             return queries.attend(part, context)
+        if isinstance(part, Pooling):
+            return queries.pool(part, context)
         return queries.transform(part) if isinstance(part, Map) else queries.normalise(part)
 
 
-def read(layer: Any) -> Heads | Map | Normaliser:
+def evaluate(bound: Callable[..., Array], model: Layer, *data: Any, **options: Any) -> Array:
+    """Return `bound(circuit, *data, **options)`: on the host, or in JAX if anything is traced.
+
+    `data` holds measures, numbers from `read_number` and None, and `options` is static. A trace
+    cannot raise, so there a bad value gives inf. An infinite result has the derivative 0.
+    """
+    if is_concrete(model, data):
+        return bound(Circuit(model), *data, **options)
+    for layer in walk.leaves(model):
+        _reader(layer)
+    return _traced(bound, tuple(options.items()), *jax.tree.map(_ambient, (model, *data)))
+
+
+def _ambient(leaf: Any) -> jax.Array:
+    return jnp.asarray(leaf, None if jnp.issubdtype(jnp.result_type(leaf), jnp.integer) else float)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _traced(bound: Callable[..., Array], options: Any, *arguments: Any) -> jax.Array:
+    def checked(model: Layer, *data: Any) -> jax.Array:
+        with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+            result = bound(Circuit(model, jnp), *data, **dict(options))
+        valid = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]
+        valid += [_is_valid(item) for item in data if item is not None]
+        return jnp.where(jnp.stack(valid).all(), jnp.asarray(result, float), jnp.inf)
+
+    return least([checked], *arguments)
+
+
+def _is_valid(item: Measure | jax.Array) -> jax.Array:
+    if not isinstance(item, Measure):
+        return ~jnp.isnan(item)
+    real = item.log_weights != -jnp.inf
+    finite = jnp.isfinite(item.log_weights) & jnp.isfinite(item.points).all(axis=1)
+    return real.any() & (finite | ~real).all()
+
+
+def read(layer: Any, xp: ModuleType = np) -> Part:
     """Return what the bounds need to know of one layer, or raise if none covers it."""
+    return _reader(layer)(layer, xp)
+
+
+def _reader(layer: Any) -> Callable[[Any, ModuleType], Part]:
     if type(layer) in _READERS:
-        return _READERS[type(layer)](layer)
+        return _READERS[type(layer)]
     if isinstance(layer, TokenModel):
         raise TypeError("A TokenModel maps ids, not measures. Pass model.body, or a block of it.")
     if not callable(layer):
         raise TypeError(f"The model must be a Layer, but got {type(layer).__name__}.")
     name = getattr(layer, "__name__", type(layer).__name__)
     raise NotCovered(
-        f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm and their "
-        "compositions. Measure it with probes.lipschitz instead."
+        f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm, Pool and "
+        "their compositions. Measure it with probes.lipschitz instead."
     )

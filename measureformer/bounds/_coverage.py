@@ -6,7 +6,7 @@ import numpy as np
 
 from measureformer.bounds._circuit import read
 from measureformer.bounds._parts import NotCovered
-from measureformer.core import Layer, Measure, walk
+from measureformer.core import Layer, Measure, Pool, walk
 
 
 def obstacles(model: Layer) -> list[str]:
@@ -24,9 +24,11 @@ def require_ball_covers(model: Layer, mu: Measure) -> None:
     """Raise unless `log_lipschitz`, given the length of `mu`, holds for `mu` as the context."""
     in_a_row = mu.positions is not None and np.array_equal(mu.positions, np.arange(len(mu.points)))
     masked = any(part.causal or part.window for part in walk.attentions(model))
-    if masked and not (in_a_row and np.ptp(np.asarray(mu.log_weights)) == 0):
+    pools = [part for part in walk.leaves(model) if isinstance(part, Pool) and part.kind != "mean"]
+    if (masked or pools) and not (in_a_row and np.ptp(np.asarray(mu.log_weights)) == 0):
+        cause = "Under a mask" if masked else f'With Pool("{pools[0].kind}")'
         raise NotCovered(
-            "Under a mask, the bound on a ball covers only tokens of equal weight at the "
+            f"{cause}, the bound on a ball covers only tokens of equal weight at the "
             "positions 0, 1, 2 and so on."
         )
 
@@ -38,8 +40,11 @@ def ball_covers_ghosts(mu: Measure) -> bool:
 
 def hull_part(model: Layer) -> Layer:
     """Return a chain as far as its second attention, since a hull certificate covers one."""
-    reading = walk.reading_links(model)
-    return walk.prefix(model, reading[1]) if len(reading) > 1 else model
+    links = walk.links(model)
+    for index in walk.reading_links(model)[1:]:
+        if not all(map(_is_mean, walk.readers(links[index]))):
+            return walk.prefix(model, index)
+    return model
 
 
 def hull_covers_merging(model: Layer) -> bool:
@@ -47,13 +52,18 @@ def hull_covers_merging(model: Layer) -> bool:
     contexts = []
 
     def step(layer: Layer, context: _Tokens, queries: _Tokens) -> _Tokens:
-        if layer._reads_context:
+        if layer._reads_context and not _is_mean(layer):
             contexts.append(context)
         return _Tokens(as_given=False)
 
     given = _Tokens(as_given=True)
     walk.fold(model, step, given, given)
-    return bool(contexts) and all(context.as_given for context in contexts)
+    return model._reads_context and all(context.as_given for context in contexts)
+
+
+def _is_mean(layer: Layer) -> bool:
+    """Whether a layer is a mean `Pool`, whose bound asks nothing of the tokens' hull."""
+    return type(layer) is Pool and layer.kind == "mean"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

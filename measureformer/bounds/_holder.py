@@ -7,18 +7,24 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from measureformer._base import PROVEN, Result, axes
-from measureformer.bounds._circuit import Circuit
+from measureformer.bounds._arrays import Array, library
+from measureformer.bounds._circuit import Circuit, evaluate
 from measureformer.bounds._numbers import (
     as_array,
-    as_number,
     exp,
+    largest,
+    log,
+    log_add,
     log_sum,
     log_times,
+    read_number,
     require_choice,
     round_up,
     saturating,
+    smaller,
+    traced_error,
 )
-from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
+from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.bounds._tails import Envelope, log_tilt, query_envelope
 from measureformer.core import Layer
 
@@ -74,10 +80,12 @@ def holder_exponent(
 
     This is the project's own result, and for each κ some layer admits no larger exponent. Through
     depth the exponents multiply, each at the β that the earlier layers reach, which is not sharp.
-    A `Norm` bounds its tokens, so attention after one has γ* = 1.
+    A `Norm` bounds its tokens, so attention after one has γ* = 1. A mean `Pool` costs nothing.
 
     Cole, Nelsen and Furuya prove that an exponent exists (Theorems 3.4, 3.5 and 3.9). The one
     printed in their Theorem 3.9 has a counterexample and is not offered.
+
+    Under `jit`, `vmap` and `grad` it is computed in JAX's float type, and a bad value gives 0.
 
     Args:
         model: Any composition of this library's layers.
@@ -91,8 +99,8 @@ def holder_exponent(
         A number in [0, 1]. It underflows to 0 in a deep model without norms.
 
     Raises:
-        NotCovered: For a mask, a `Norm` with eps = 0, a position encoding, a gated MLP or a layer
-            of your own.
+        NotCovered: For a mask, a `Pool` that goes by position, a `Norm` with eps = 0, a position
+            encoding, a gated MLP or a layer of your own.
 
     Examples:
         >>> from measureformer.core import Attention, Residual
@@ -101,19 +109,30 @@ def holder_exponent(
         (0.75, 0.25)
     """
     require_choice(method, "method", ("sharp", "paper"))
-    beta = as_number(beta, "beta", strict=True)
-    alpha = as_number(alpha, "alpha", least=1.0)
+    beta = read_number(beta, "beta", strict=True)
+    alpha = read_number(alpha, "alpha", least=1.0)
     if query_beta is not None:
-        query_beta = as_number(query_beta, "query_beta", strict=True)
-    circuit = Circuit(model)
+        query_beta = read_number(query_beta, "query_beta", strict=True)
+    negated = evaluate(_negated_exponent, model, beta, query_beta, alpha, method=method)
+    xp = library(negated)
+    exponent = xp.where(negated < 0, -negated, 0.0)
+    return float(exponent) if xp is np else exponent
+
+
+def _negated_exponent(
+    circuit: Circuit, beta: Array, query_beta: Array | None, alpha: Array, *, method: str
+) -> Array:
+    """Return -γ*, which is an upper bound like the others: inf says that nothing is known."""
     if method == "sharp":
-        return sharp_exponent(circuit, beta, query_beta)
-    if query_beta is not None:
+        exponent = sharp_exponent(circuit, beta, query_beta)
+    elif query_beta is None:
+        exponent = circuit.run(_PaperExponent(alpha, beta, 1.0, untouched=True)).exponent
+    else:
         raise NotCovered(
             "Theorem 3.4 does not cover cross-attention, and the exponent printed in Theorem 3.9 "
             'has a counterexample. Use method="sharp".'
         )
-    return circuit.run(_PaperExponent(alpha, beta, 1.0, untouched=True)).exponent
+    return circuit.xp.where(exponent > 0, -exponent, math.inf)
 
 
 @saturating
@@ -178,15 +197,15 @@ def _as_distances(values: Any, name: str) -> np.ndarray:
     return distances
 
 
-def sharp_exponent(circuit: Circuit, beta: float, query_beta: float | None) -> float:
+def sharp_exponent(circuit: Circuit, beta: Array, query_beta: Array | None) -> Array:
     """Return γ*. A β of 0 stands for bounded support."""
-    queries = None if query_beta is None else _Exponent(np.log(query_beta) / 2, 1.0)
-    return circuit.run(_Exponent(np.log(beta) / 2, 1.0), queries).exponent
+    queries = None if query_beta is None else _Exponent(log(query_beta) / 2, 1.0)
+    return circuit.run(_Exponent(log(beta) / 2, 1.0), queries).exponent
 
 
-def _require_continuous(layer: Heads | Normaliser) -> None:
+def _require_continuous(layer: Heads | Normaliser | Pooling) -> None:
     """Refuse a layer that is discontinuous in W1."""
-    if isinstance(layer, Heads) and layer.masked:
+    if isinstance(layer, Heads | Pooling) and layer.masked:
         raise NotCovered(
             f"No Hölder result covers {layer.mask_name}, which is discontinuous in W1. "
             "log_lipschitz and log_local_lipschitz compare position by position."
@@ -199,36 +218,47 @@ def _require_continuous(layer: Heads | Normaliser) -> None:
 class _Exponent:
     """Tokens with tails of width √β = e^log_width, which move by about δ^exponent."""
 
-    log_width: float
-    exponent: float
+    log_width: Array
+    exponent: Array
 
     def attend(self, layer: Heads, context: "_Exponent") -> "_Exponent":
         _require_continuous(layer)
-        steepest = layer.a[layer.v > 0].max(initial=0.0)
-        kappa_squared = np.exp(2 * (np.log(steepest) + context.log_width + self.log_width))
-        sharp = 1 - kappa_squared / 4 if kappa_squared <= 2 else 1 / kappa_squared
-        log_width = np.log(layer.v @ layer.a) + 2 * context.log_width + self.log_width
-        return _Exponent(log_width, float(min(sharp * context.exponent, self.exponent)))
+        xp = library(layer.a)
+        steepest = largest(xp.where(layer.v > 0, layer.a, 0.0))
+        log_square = 2 * (log(steepest) + context.log_width + self.log_width)  # of κ
+        sharp = xp.where(log_square <= _LOG_2, 1 - exp(log_square) / 4, exp(-log_square))
+        sharp = xp.where(log_square == -math.inf, 1.0, _rounded_down(sharp))
+        log_width = layer.log_query_gain + 2 * context.log_width + self.log_width
+        return _Exponent(log_width, smaller(sharp * context.exponent, self.exponent))
+
+    def pool(self, layer: Pooling, context: "_Exponent") -> "_Exponent":
+        _require_continuous(layer)
+        return _Exponent(-math.inf, context.exponent)
 
     def transform(self, layer: Map) -> "_Exponent":
-        return _Exponent(self.log_width + np.log(layer.lipschitz), self.exponent)
+        return _Exponent(self.log_width + log(layer.lipschitz), self.exponent)
 
     def normalise(self, layer: Normaliser) -> "_Exponent":
         _require_continuous(layer)
         return _Exponent(-math.inf, self.exponent)
 
     def add(self, other: "_Exponent") -> "_Exponent":
-        log_width = np.logaddexp(self.log_width, other.log_width)
-        return _Exponent(log_width, min(self.exponent, other.exponent))
+        log_width = log_add(self.log_width, other.log_width)
+        return _Exponent(log_width, smaller(self.exponent, other.exponent))
+
+
+def _rounded_down(exponent: Array) -> Array:
+    """Lower a traced exponent, which was formed from its logarithm, below the eager one."""
+    return exponent / (1 + traced_error(1 - log(exponent), spacings=256))
 
 
 @dataclasses.dataclass(frozen=True)
 class _PaperExponent:
     """Theorem 3.4, which needs attention to read the model's own input."""
 
-    alpha: float
-    beta: float
-    exponent: float
+    alpha: Array
+    beta: Array
+    exponent: Array
     untouched: bool
 
     def attend(self, layer: Heads, context: "_PaperExponent") -> "_PaperExponent":
@@ -238,9 +268,13 @@ class _PaperExponent:
                 "Theorem 3.4 does not cover Attention that follows another layer. Pass that "
                 'Attention alone, with the class of its own input, or use method="sharp".'
             )
-        a, beta = layer.a.max(), np.float64(self.beta)
-        k = min(1 / beta, 1 / (2 * beta**3 * (self.alpha * a) ** 2 + 2))
-        return self._moved(float(k / (5 * a + k)))
+        a, beta = largest(layer.a), library(layer.a).asarray(self.beta)
+        k = smaller(1 / beta, 1 / (2 * beta**3 * (self.alpha * a) ** 2 + 2))
+        return self._moved(_rounded_down(k / (5 * a + k)))
+
+    def pool(self, layer: Pooling, context: "_PaperExponent") -> "_PaperExponent":
+        _require_continuous(layer)
+        return self._moved(context.exponent)
 
     def transform(self, layer: Map) -> "_PaperExponent":
         return self._moved(self.exponent)
@@ -250,9 +284,9 @@ class _PaperExponent:
         return self._moved(self.exponent)
 
     def add(self, other: "_PaperExponent") -> "_PaperExponent":
-        return self._moved(min(self.exponent, other.exponent))
+        return self._moved(smaller(self.exponent, other.exponent))
 
-    def _moved(self, exponent: float) -> "_PaperExponent":
+    def _moved(self, exponent: Array) -> "_PaperExponent":
         return dataclasses.replace(self, exponent=exponent, untouched=False)
 
 
@@ -267,6 +301,10 @@ class _Coupled:
         _require_continuous(layer)
         log_gap = np.logaddexp(self._through_context(layer, context), self._own(layer, context))
         return _Coupled(self.tails.attend(layer, context.tails), log_gap)
+
+    def pool(self, layer: Pooling, context: "_Coupled") -> "_Coupled":
+        _require_continuous(layer)
+        return _Coupled(self.tails.pool(layer, context.tails), context.log_gap)
 
     def transform(self, layer: Map) -> "_Coupled":
         log_gap = log_times(np.log(layer.lipschitz), self.log_gap)

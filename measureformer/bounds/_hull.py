@@ -3,17 +3,29 @@
 import dataclasses
 import math
 
-import numpy as np
-
-from measureformer.bounds._circuit import Circuit
-from measureformer.bounds._numbers import as_number, log_sum, log_times, round_up, saturating
-from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
+from measureformer.bounds._arrays import Array, library
+from measureformer.bounds._circuit import Circuit, evaluate
+from measureformer.bounds._numbers import (
+    largest,
+    log,
+    log_add,
+    log_sum,
+    log_times,
+    read_number,
+    round_up,
+    saturating,
+    times,
+)
+from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.bounds._softmax import (
+    Head,
     Softmax,
     added,
+    blur,
+    diameter,
+    log_steepest,
+    pooled,
     read_cloud,
-    row_blocks,
-    squared_distances,
     through,
 )
 from measureformer.core import Cloud, Layer, Measure
@@ -37,9 +49,12 @@ def log_hull_lipschitz(
     tokens of ν must lie within `margin` of the hull of the normalised tokens of `mu`. Reweighting
     and pruning always meet this; merging tokens before the norm need not.
 
+    Under `jit`, `vmap` and `grad` it is computed in JAX's float type, and a bad value gives `inf`.
+
     Args:
         layer: A layer or block that is one attention deep: norms, MLPs and skips may come before
-            and after, but no attention may take its context from another.
+            and after, and so may a mean `Pool`, but no attention may take its context from
+            another or from a `Pool`.
         mu: The cloud, of at most 32,768 tokens. Padding is not part of the hull.
         margin: r.
         queries: For cross-attention, queries that stay fixed while the context changes.
@@ -48,8 +63,9 @@ def log_hull_lipschitz(
         The natural logarithm.
 
     Raises:
-        NotCovered: For a mask, a second attention layer, a position encoding, a gated MLP or a
-            layer of your own. `log_local_lipschitz` covers the first two.
+        NotCovered: For a mask, a second attention layer, a `Pool` that goes by position, a position
+            encoding, a gated MLP or a layer of your own. `log_local_lipschitz` covers the first
+            three.
 
     Examples:
         >>> from measureformer.core import Attention, Residual
@@ -57,12 +73,15 @@ def log_hull_lipschitz(
         >>> round(math.exp(log_hull_lipschitz(add_mean, Measure([0.0, 1.0]))), 6)
         2.0
     """
-    margin = as_number(margin, "margin")
-    circuit = Circuit(layer)
-    context = _Hull(read_cloud(mu, "mu"), 0.0, margin, attended=False)
+    return evaluate(_log_constant, layer, mu, read_number(margin, "margin"), queries)
+
+
+def _log_constant(circuit: Circuit, mu: Measure, margin: Array, queries: Measure | None) -> Array:
+    xp = circuit.xp
+    context = _Hull(read_cloud(mu, "mu", xp), xp.asarray(0.0), margin)
     if queries is None:
         return round_up(circuit.run(context).log_gain)
-    fixed = _Hull(read_cloud(queries, "queries"), -math.inf, margin, attended=False)
+    fixed = _Hull(read_cloud(queries, "queries", xp), xp.asarray(-math.inf), margin)
     return round_up(circuit.run(context, fixed).log_gain)
 
 
@@ -71,65 +90,67 @@ class _Hull:
     """The tokens of μ, which are on average within e^log_gain · W1(μ, ν) of those of ν."""
 
     cloud: Cloud
-    log_gain: float
-    margin: float
-    attended: bool
+    log_gain: Array
+    margin: Array
+    barred: str = ""  # names the attention that may no longer take these tokens as its context
 
     def attend(self, layer: Heads, context: "_Hull") -> "_Hull":
-        _require_covered(layer, context)
-        log_received = np.full(len(context.cloud), -np.inf)
-        query_gain, output = 0.0, layer.constant
-        for head in layer.heads:
-            softmax = Softmax(layer, head, context.cloud, self.cloud)
-            value_span = _diameter(softmax.values) + 2 * head.v * self.margin
-            pull_span = _diameter(softmax.pulls) + 2 * head.a * self.margin
-            query_gain += value_span * pull_span / 4
-            tilts = softmax.tilt_lengths
-            log_slopes = self.margin * tilts + np.log(head.v + value_span * tilts)
-            log_senders = self.cloud.log_weights + log_slopes
-            means = []
-            for rows, log_shares in softmax.blocks():
-                means.append(np.exp(log_shares) @ softmax.values)
-                log_sent = log_sum(log_senders[rows, None] + log_shares)
-                log_received = np.logaddexp(log_received, log_sent)
-            output = output + softmax.output(np.concatenate(means))
-        log_context = np.max(log_received - context.cloud.log_weights)
-        log_gain = np.logaddexp(
-            log_times(log_context, context.log_gain), log_times(np.log(query_gain), self.log_gain)
+        _require_unmasked(layer)
+        if context.barred:
+            raise NotCovered(
+                f"The hull certificate does not cover {context.barred}, whose tokens may have left "
+                "the hull. Pass one block, such as model[0], or use log_local_lipschitz."
+            )
+        xp, softmax = library(self.cloud.points), Softmax(layer, context.cloud, self.cloud)
+
+        def on_head(head: Head) -> tuple[Array, Array, Array]:
+            def on_block(log_shares: Array, log_senders: Array) -> tuple[Array, Array]:
+                log_sent = log_sum(log_senders[:, None] + log_shares)
+                return xp.exp(log_shares) @ head.contents, log_sent
+
+            value_span = diameter(head.values) + 2 * head.v * self.margin
+            pull_span = diameter(head.pulls) + 2 * head.a * self.margin
+            log_slopes = log(head.v + value_span * head.tilts)
+            log_slopes += (self.margin + softmax.blur) * head.tilts
+            means, log_sent = softmax.over_queries(
+                head, on_block, self.cloud.log_weights + log_slopes
+            )
+            return means, log_sent, times(value_span, pull_span / 4)
+
+        means, log_sent, query_gains = softmax.over_heads(on_head)
+        log_context = log_steepest(log_sum(log_sent), context.cloud)
+        log_gain = log_add(
+            log_times(log_context, context.log_gain),
+            log_times(log(query_gains.sum()), self.log_gain),
         )
-        return _Hull(self.cloud.at(output), log_gain, self.margin, attended=True)
+        return _Hull(softmax.output(means), log_gain, self.margin, "a second Attention")
+
+    def pool(self, layer: Pooling, context: "_Hull") -> "_Hull":
+        _require_unmasked(layer)
+        cloud = pooled(layer.log_shares(context.cloud), context.cloud, self.cloud)
+        return _Hull(cloud, context.log_gain, self.margin, "Attention after a Pool")
 
     def transform(self, layer: Map) -> "_Hull":
-        return self._scaled(through(layer, self.cloud), np.log(layer.lipschitz))
+        return self._scaled(through(layer, self.cloud), log(layer.lipschitz))
 
     def normalise(self, layer: Normaliser) -> "_Hull":
         cloud = through(layer, self.cloud)
         # Dunkl-Williams: the slope from x to any z is at most 2G / (σ(x) + σ(z)).
-        deviations = layer.least_deviation(self.cloud.points).min() + math.sqrt(layer.eps)
-        return self._scaled(cloud, log_times(np.log(2 * layer.gain), -np.log(deviations)))
+        least = -largest(-layer.least_deviation(self.cloud.points, blur(self.cloud)))
+        log_slope = log_times(log(2 * layer.gain), -log(least + math.sqrt(layer.eps)))
+        return self._scaled(cloud, log_slope)
 
     def add(self, other: "_Hull") -> "_Hull":
-        log_gain = np.logaddexp(self.log_gain, other.log_gain)
-        attended = self.attended or other.attended
-        return _Hull(added(self.cloud, other.cloud), log_gain, self.margin, attended)
+        cloud, log_gain = added(self.cloud, other.cloud), log_add(self.log_gain, other.log_gain)
+        return _Hull(cloud, log_gain, self.margin, self.barred or other.barred)
 
-    def _scaled(self, cloud: Cloud, log_slope: float) -> "_Hull":
-        return dataclasses.replace(self, cloud=cloud, log_gain=log_times(log_slope, self.log_gain))
+    def _scaled(self, cloud: Cloud, log_slope: Array) -> "_Hull":
+        return _Hull(cloud, log_times(log_slope, self.log_gain), self.margin, self.barred)
 
 
-def _require_covered(layer: Heads, context: _Hull) -> None:
+def _require_unmasked(layer: Heads | Pooling) -> None:
     if layer.masked:
         raise NotCovered(
             f"The hull certificate does not cover {layer.mask_name}, which is discontinuous in W1. "
             "Use log_local_lipschitz, which keeps each token at its position."
         )
-    if context.attended:
-        raise NotCovered(
-            "The hull certificate does not cover a second Attention, whose tokens may have left "
-            "the hull. Pass one block, such as model[0], or use log_local_lipschitz."
-        )
-
-
-def _diameter(points: np.ndarray) -> float:
-    blocks = row_blocks(len(points), len(points))
-    return math.sqrt(max(squared_distances(points[rows], points).max() for rows in blocks))

@@ -1,14 +1,28 @@
-"""Each kind of layer, reduced to the float64 matrices and norms that the theory speaks of."""
+"""Each kind of layer, reduced to the matrices and norms that the theory speaks of."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 
 import numpy as np
 
-from measureformer.bounds._numbers import as_array, spectral_norm
-from measureformer.core import MLP, Attention, Linear, Norm
+from measureformer.bounds._activations import ACTIVATIONS
+from measureformer.bounds._arrays import Array, library
+from measureformer.bounds._numbers import (
+    as_array,
+    hypot,
+    largest,
+    log,
+    log_sum,
+    metric_factor,
+    norm,
+    smaller,
+    spectral_norm,
+    times,
+)
+from measureformer.core import MLP, Attention, Cloud, Linear, Norm, Pool
 
 
 class NotCovered(ValueError):
@@ -16,49 +30,51 @@ class NotCovered(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
-    """The head x ↦ V m(Aᵀx + t⁰), where m(t) is the context's mean under the tilt e^(t·y).
+class Heads:
+    """An attention layer: a constant, plus the sum of the heads x ↦ V m(Aᵀx + t⁰).
 
-    A and V stay factored, in orthonormal coordinates of the head's own width, so that lengths
-    there are the lengths of the theory.
+    Here m(t) is the context's mean under the tilt e^(t·y). A and V stay factored at the heads' own
+    width. Each array has the heads as its first axis, and each `to_` matrix leads to coordinates
+    in which lengths are those of the theory.
     """
 
-    tilt: np.ndarray  # x @ tilt + tilt_bias is t
-    tilt_bias: np.ndarray
-    key: np.ndarray  # y @ key is y, in the coordinates of t
-    pull: np.ndarray  # y @ pull is A y
-    value: np.ndarray  # y @ value is V y
-    out: np.ndarray  # from the coordinates of V y to the output's
-    a: float
-    v: float
-
-
-@dataclasses.dataclass(frozen=True)
-class Heads:
-    """An attention layer: the sum of its heads, plus a constant."""
-
-    heads: tuple[Head, ...]
-    constant: np.ndarray
-    out_bias: np.ndarray
+    query: Array  # x @ query + query_bias is q, and a score is q · k
+    query_bias: Array
+    key: Array  # y @ key is k
+    value: Array  # y @ value is u
+    out: Array  # u @ out is V y
+    to_tilt: Array  # q @ to_tilt is t
+    to_pull: Array  # k @ to_pull is A y
+    to_value: Array  # u @ to_value is V y
+    constant: Array
+    out_bias: Array
     causal: bool
     window: int | None
-    dim: int
-    query_dim: int
 
     @functools.cached_property
-    def a(self) -> np.ndarray:
+    def a(self) -> Array:
         """|Aₕ|, for each head."""
-        return np.array([head.a for head in self.heads])
+        return spectral_norm(self.to_tilt.mT @ self.to_pull)
 
     @functools.cached_property
-    def v(self) -> np.ndarray:
+    def v(self) -> Array:
         """|Vₕ|, for each head."""
-        return np.array([head.v for head in self.heads])
+        return spectral_norm(self.value @ self.to_value)
 
     @functools.cached_property
-    def tilt_bias(self) -> np.ndarray:
+    def tilt_bias(self) -> Array:
         """|t⁰ₕ|, for each head."""
-        return np.array([np.linalg.norm(head.tilt_bias) for head in self.heads])
+        return norm((self.query_bias[:, None] @ self.to_tilt)[:, 0])
+
+    @functools.cached_property
+    def log_query_gain(self) -> Array:
+        """The logarithm of Σₕ |Vₕ| |Aₕ|."""
+        return log_sum(log(self.v) + log(self.a))
+
+    @functools.cached_property
+    def offset(self) -> Array:
+        """The constant's length."""
+        return norm(self.constant)
 
     @property
     def masked(self) -> bool:
@@ -70,33 +86,60 @@ class Heads:
         """The layer's name in a refusal."""
         return "causal Attention" if self.causal else "windowed Attention"
 
-    def sees(self, query_positions: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def sees(self, query_positions: Array, positions: Array) -> Array:
         """Return which tokens each query sees, `[m, n]`."""
-        offsets = query_positions[:, None] - positions[None]
-        near = np.abs(offsets) < (math.inf if self.window is None else self.window)
-        return near & (offsets >= 0) if self.causal else near
+        queries, tokens = query_positions[:, None], positions[None]
+        if self.window is None:
+            return queries >= tokens
+        xp = library(queries, tokens)
+        gaps = xp.maximum(queries, tokens) - xp.minimum(queries, tokens)  # negative on overflow
+        near = (gaps >= 0) & (gaps <= min(self.window - 1, np.iinfo(gaps.dtype).max))
+        return near & (queries >= tokens) if self.causal else near
+
+
+@dataclasses.dataclass(frozen=True)
+class Pooling:
+    """A `Pool`: the weighted mean of all tokens, or of those at one end."""
+
+    layer: Pool
+
+    @property
+    def masked(self) -> bool:
+        """Whether it reads only part of the context."""
+        return self.layer._reads_positions
+
+    @property
+    def mask_name(self) -> str:
+        """The layer's name in a refusal."""
+        return f'Pool("{self.layer.kind}")'
+
+    def log_shares(self, context: Cloud) -> Array:
+        """Return the log of each token's share in the output."""
+        chosen = self.layer._chosen(context.log_weights, context.positions)  # type: ignore[arg-type]
+        log_weights = library(chosen).where(chosen, context.log_weights, -np.inf)
+        return log_weights - log_sum(log_weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class Map:
     """A `Linear` or an `MLP`: a map of one token, with a global Lipschitz constant."""
 
-    apply: Callable[[np.ndarray], np.ndarray]
-    lipschitz: float
+    apply: Callable[[Array], Array]
+    lipschitz: Array
     dim: int
 
     @functools.cached_property
-    def offset(self) -> float:
+    def offset(self) -> Array:
         """|φ(0)|."""
-        return float(np.linalg.norm(self.apply(np.zeros((1, self.dim)))))
+        return norm(self.apply(library(self.lipschitz).zeros((1, self.dim)))[0])
 
 
 @dataclasses.dataclass(frozen=True)
 class Normaliser:
     """A `Norm`: x ↦ g ⊙ Px / σ(x) + b, with σ(x)² = |Px|²/d + eps."""
 
-    scale: np.ndarray
-    bias: np.ndarray
+    scale: Array
+    bias: Array
     eps: float
     rms: bool
 
@@ -106,37 +149,39 @@ class Normaliser:
         return len(self.scale)
 
     @functools.cached_property
-    def gain(self) -> float:
+    def gain(self) -> Array:
         """G = |diag(g) P|."""
-        return spectral_norm(self.centre(np.diag(self.scale)))
+        if self.rms:
+            return largest(abs(self.scale))
+        return spectral_norm(self.centre(library(self.scale).diag(self.scale)))
 
     @property
-    def reach(self) -> float:
+    def reach(self) -> Array:
         """A bound on the distance of any output from b."""
         return math.sqrt(self.dim) * self.gain
 
-    @property
-    def radius(self) -> float:
+    @functools.cached_property
+    def radius(self) -> Array:
         """A bound on the length of any output."""
-        return self.reach + float(np.linalg.norm(self.bias))
+        return self.reach + norm(self.bias)
 
-    def centre(self, tokens: np.ndarray) -> np.ndarray:
+    def centre(self, tokens: Array) -> Array:
         """Return Px."""
         return tokens if self.rms else tokens - tokens.mean(axis=1, keepdims=True)
 
-    def least_deviation(self, tokens: np.ndarray, radii: np.ndarray | float = 0.0) -> np.ndarray:
+    def least_deviation(self, tokens: Array, radii: Array = 0.0) -> Array:
         """Return the least σ within `radii` of each token."""
-        lengths = np.hypot.reduce(self.centre(tokens), axis=1, initial=0.0)  # squares may overflow
-        return np.hypot(np.maximum(lengths - radii, 0) / math.sqrt(self.dim), math.sqrt(self.eps))
+        lengths = -smaller(radii - norm(self.centre(tokens)), 0.0)
+        return hypot(lengths / math.sqrt(self.dim), math.sqrt(self.eps))
 
-    def apply(self, tokens: np.ndarray) -> np.ndarray:
+    def apply(self, tokens: Array) -> Array:
         """Normalise each token."""
         deviations = self.least_deviation(tokens)
-        units = self.centre(tokens) / np.where(deviations == 0, 1, deviations)[:, None]
+        units = self.centre(tokens) / (deviations + (deviations == 0))[:, None]
         return units * self.scale + self.bias
 
 
-def read_attention(layer: Attention) -> Heads:
+def read_attention(layer: Attention, xp: ModuleType) -> Heads:
     """Factor each head, and fold the biases into t⁰ and one constant. A key's bias cancels."""
     if layer.encoding is not None:
         raise NotCovered(
@@ -144,45 +189,39 @@ def read_attention(layer: Attention) -> Heads:
             "Measure it with probes.lipschitz instead."
         )
     (query, query_bias), (key, _), (value, value_bias) = (
-        _affine(linear, inputs=1) for linear in (layer.query, layer.key, layer.value)
+        _affine(linear, xp, inputs=1) for linear in (layer.query, layer.key, layer.value)
     )
-    out, out_bias = _affine(layer.out, inputs=2)
+    out, out_bias = _affine(layer.out, xp, inputs=2)
     scale = query.shape[2] ** -0.5 if layer.scale is None else layer.scale
-    heads, constant = [], out_bias
-    for h in range(len(out)):
-        group = h // (len(out) // key.shape[1])
-        key_basis, key_factor = np.linalg.qr(key[:, group])
-        out_basis, out_factor = np.linalg.qr(out[h].T)
-        tilt = scale * query[:, h] @ key_factor.T
-        tilt_factor = np.linalg.qr(tilt).R
-        values = value[:, group] @ out_factor.T
-        heads.append(
-            Head(
-                tilt=tilt,
-                tilt_bias=scale * query_bias[h] @ key_factor.T,
-                key=key_basis,
-                pull=key_basis @ tilt_factor.T,
-                value=values,
-                out=out_basis.T,
-                a=spectral_norm(tilt_factor),
-                v=spectral_norm(values),
-            )
-        )
-        constant = constant + value_bias[group] @ out[h]
-    return Heads(tuple(heads), constant, out_bias, layer.causal, layer.window, len(key), len(query))
+    query, key, value = (weight.swapaxes(0, 1) for weight in (scale * query, key, value))
+    groups = np.arange(len(out)) // (len(out) // len(key))
+    return Heads(
+        query=query,
+        query_bias=scale * query_bias,
+        key=key[groups],
+        value=value[groups],
+        out=out,
+        to_tilt=metric_factor(key).mT[groups],
+        to_pull=metric_factor(query).mT,
+        to_value=metric_factor(out.mT).mT,
+        constant=out_bias + value_bias[groups].ravel() @ out.reshape(-1, len(out_bias)),
+        out_bias=out_bias,
+        causal=layer.causal,
+        window=layer.window,
+    )
 
 
-def read_linear(layer: Linear) -> Map:
+def read_linear(layer: Linear, xp: ModuleType) -> Map:
     """Read an affine map."""
     if layer.weight.ndim != 2:
         raise NotCovered(
             f"No result covers a Linear of shape {layer.weight.shape} outside Attention."
         )
-    weight, bias = _affine(layer, inputs=1)
+    weight, bias = _affine(layer, xp, inputs=1)
     return Map(lambda tokens: tokens @ weight + bias, spectral_norm(weight), len(weight))
 
 
-def read_mlp(layer: MLP) -> Map:
+def read_mlp(layer: MLP, xp: ModuleType) -> Map:
     """Read an MLP, whose constant is |W₂| max|act'| |W₁|."""
     if layer.gate is not None:
         raise NotCovered(
@@ -191,45 +230,27 @@ def read_mlp(layer: MLP) -> Map:
         )
     if layer.activation not in ACTIVATIONS:
         raise NotCovered(f"No result covers an MLP with the activation {layer.activation!r}.")
-    activation, steepest = ACTIVATIONS[layer.activation]
-    up, down = read_linear(layer.up), read_linear(layer.down)
+    activation = ACTIVATIONS[layer.activation]
+    up, down = read_linear(layer.up, xp), read_linear(layer.down, xp)
     return Map(
-        lambda tokens: down.apply(activation(up.apply(tokens))),
-        down.lipschitz * steepest * up.lipschitz,
+        lambda tokens: down.apply(activation.apply(up.apply(tokens))),
+        times(down.lipschitz * activation.steepest, up.lipschitz),
         up.dim,
     )
 
 
-def read_norm(layer: Norm) -> Normaliser:
+def read_norm(layer: Norm, xp: ModuleType) -> Normaliser:
     """Read a LayerNorm or an RMSNorm."""
-    scale = as_array(layer.scale, _WEIGHTS)
-    bias = np.zeros_like(scale) if layer.bias is None else as_array(layer.bias, _WEIGHTS)
+    scale = _weights(layer.scale, xp)
+    bias = xp.zeros_like(scale) if layer.bias is None else _weights(layer.bias, xp)
     return Normaliser(scale, bias, layer.eps, layer.rms)
 
 
-def _affine(layer: Linear, *, inputs: int) -> tuple[np.ndarray, np.ndarray]:
-    weight = as_array(layer.weight, _WEIGHTS)
-    bias = as_array(0.0 if layer.bias is None else layer.bias, _WEIGHTS)
-    return weight, np.broadcast_to(bias, weight.shape[inputs:])
+def _affine(layer: Linear, xp: ModuleType, *, inputs: int) -> tuple[Array, Array]:
+    weight = _weights(layer.weight, xp)
+    bias = xp.zeros(weight.shape[inputs:])
+    return weight, bias if layer.bias is None else bias + _weights(layer.bias, xp)
 
 
-def _gelu(x: np.ndarray) -> np.ndarray:
-    from scipy.special import ndtr
-
-    return x * ndtr(x)
-
-
-def _gelu_tanh(x: np.ndarray) -> np.ndarray:
-    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))) / 2
-
-
-_WEIGHTS = "the model's weights"
-
-# Each activation, with its steepest slope rounded up.
-ACTIVATIONS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], float]] = {
-    "relu": (lambda x: np.maximum(x, 0), 1.0),
-    "gelu": (_gelu, 1.12891),
-    "gelu_tanh": (_gelu_tanh, 1.12900),
-    "silu": (lambda x: x * (1 + np.tanh(x / 2)) / 2, 1.09984),
-    "tanh": (np.tanh, 1.0),
-}
+def _weights(values: Array, xp: ModuleType) -> Array:
+    return as_array(values, "the model's weights") if xp is np else values

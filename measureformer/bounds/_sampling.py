@@ -88,12 +88,12 @@ def sampling_exponent(
     require_sizes(dim=dim)
     widened = 0.0 if beta is None else _WIDENING * as_number(beta, "beta", strict=True)
     circuit = Circuit(model)
-    holder = sharp_exponent(circuit, widened, None)
+    holder = float(sharp_exponent(circuit, widened, None))
     if side == "context" and beta is not None:
         raise NotCovered(
             "Theorem 3.10 does not cover Attention to samples of an unbounded context. "
             "Measure the rate with probes.sample_complexity instead."
         )
-    if side == "context" and len(circuit.attention) <= 1:
+    if side == "context" and len(circuit.readers) <= 1:
         return -0.5
     return -(holder if side == "both" else 1.0) / max(int(dim), 2)

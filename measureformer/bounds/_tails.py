@@ -9,7 +9,7 @@ import numpy as np
 from measureformer._base import PROVEN, Result, axes
 from measureformer.bounds._circuit import Circuit
 from measureformer.bounds._numbers import as_number, exp, log_sum, log_times, round_up, saturating
-from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
+from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.core import Layer
 
 if TYPE_CHECKING:
@@ -212,20 +212,21 @@ class Envelope:
 
     def attend(self, layer: Heads, context: "Envelope") -> "Envelope":
         """Use |V m(t)| ≤ v (C + B|t|) for each head."""
-        if layer.masked and not context.bounded:
-            raise NotCovered(
-                f"No result on tails covers {layer.mask_name} without a Norm before it, since the "
-                "part of the context that a query sees can leave the sub-Gaussian class."
-            )
+        _require_in_class(layer, context)
         log_c, log_b = context.tilted_mean()
         log_tilts = log_tilt(layer, self.log_offset)
         log_means = np.logaddexp(log_c, log_times(log_b, log_tilts))
         log_offset = np.logaddexp(
-            np.log(np.linalg.norm(layer.constant)), log_sum(log_times(np.log(layer.v), log_means))
+            np.log(layer.offset), log_sum(log_times(np.log(layer.v), log_means))
         )
         if layer.masked:  # A query that sees nothing gets the output's bias alone.
             log_offset = max(log_offset, np.log(np.linalg.norm(layer.out_bias)))
-        return self._within(log_offset, np.log(layer.v @ layer.a) + log_b + self.log_slope)
+        return self._within(log_offset, layer.log_query_gain + log_b + self.log_slope)
+
+    def pool(self, layer: Pooling, context: "Envelope") -> "Envelope":
+        """Use E|x| ≤ √(β (log α + 1)), which is the quantile at depth 1."""
+        _require_in_class(layer, context)
+        return self._within(context.log_quantile(1.0), -math.inf)
 
     def transform(self, layer: Map) -> "Envelope":
         """Use |φ(y)| ≤ |φ(0)| + L|y|."""
@@ -244,6 +245,14 @@ class Envelope:
 
     def _within(self, log_offset: Any, log_slope: Any) -> "Envelope":
         return dataclasses.replace(self, log_offset=log_offset, log_slope=log_slope)
+
+
+def _require_in_class(layer: Heads | Pooling, context: Envelope) -> None:
+    if layer.masked and not context.bounded:
+        raise NotCovered(
+            f"No result on tails covers {layer.mask_name} without a Norm before it, since the "
+            "part of the context that a query sees can leave the sub-Gaussian class."
+        )
 
 
 def log_tilt(layer: Heads, log_length: Any) -> np.ndarray:

@@ -171,7 +171,10 @@ def test_a_norm_keeps_its_slope_where_squares_leave_the_float_range(size, x64):
 
 
 def test_large_equal_scores_leave_the_shares_to_the_weights(x64):
-    layer = _circuit.Circuit(one_head(1e20)).attention[0]
+    layer = _circuit.Circuit(one_head(1e20)).readers[0]
     cloud = _softmax.read_cloud(mf.Measure([1.0, 1.0, -1.0], [1, 3, 4]), "mu")
-    ((_, log_shares),) = _softmax.Softmax(layer, layer.heads[0], cloud, cloud).blocks()
+    heads = _softmax.Softmax(layer, cloud, cloud)
+    (log_shares,), _ = heads.over_heads(
+        lambda head: heads.over_queries(head, lambda shares, _: (shares, None), np.zeros(3))
+    )
     np.testing.assert_allclose(np.exp(log_shares[0]), [0.25, 0.75, 0], rtol=1e-14)

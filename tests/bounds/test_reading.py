@@ -17,7 +17,7 @@ from tests.bounds.models import DIM, TOKENS, one_head
 BOUNDS = {
     "ball": lambda model, mu: bounds.log_lipschitz(model, radius=1.0, length=TOKENS),
     "hull": lambda model, mu: bounds.log_hull_lipschitz(model, mu),
-    "local": lambda model, mu: bounds.log_local_lipschitz(model, mu, margin=0.01),
+    "local": lambda model, mu: _local.log_norm_product(model, mu, 0.01, None),
     "exponent": lambda model, mu: bounds.holder_exponent(model, beta=1.0),
     "modulus": lambda model, mu: bounds.holder_modulus(model, 0.1, beta=1.0).log_bound,
     "growth": lambda model, mu: bounds.growth(model, beta=1.0).log_offset,
@@ -46,7 +46,7 @@ def test_the_certificates_are_centred_on_the_models_own_tokens(name, rng):
     expected = models.apply(model, mu, queries).points
     np.testing.assert_allclose(circuit.run(*balls).cloud.points, expected)
     if name in models.ONE_DEEP:
-        hulls = [_hull._Hull(cloud, 0.0, 0.0, attended=False) for cloud in clouds]
+        hulls = [_hull._Hull(cloud, 0.0, 0.0) for cloud in clouds]
         np.testing.assert_allclose(circuit.run(*hulls).cloud.points, expected)
 
 
@@ -173,4 +173,88 @@ def test_bad_types_are_refused():
     with pytest.raises(TypeError, match="must be a Measure"):
         bounds.log_hull_lipschitz(layer, np.ones((2, 1)))
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(lambda model: bounds.holder_exponent(model, beta=1.0))(layer)
+        jax.jit(lambda model: bounds.growth(model, beta=1.0))(layer)
+
+
+def pooling(rng, kind):
+    """A pool between two attentions, so that its centre, its radius and its costs all matter."""
+    layers = models.attention(rng, 0.3), mf.Pool(kind), models.attention(rng, 0.3)
+    return mf.Transformer(*map(mf.Residual, layers))
+
+
+def test_a_mean_pool_costs_nothing(rng):
+    mu, block = models.cloud(rng), models.MODELS["post-norm"](rng, 1.0)
+    for name in "ball", "hull", "local", "exponent", "modulus":
+        for model in mf.Transformer(), block:
+            pooled = mf.Transformer(*model, mf.Pool())
+            assert BOUNDS[name](pooled, mu) == pytest.approx(BOUNDS[name](model, mu), abs=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["first", "last"])
+def test_a_pool_at_one_end_attains_the_inverse_of_the_mass_there(kind):
+    mu = mf.Measure([0.0, 1.0, 2.0, 3.0, 4.0], [1, 1, 4, 2, 0], positions=[0, 0, 1, 2, 3])
+    assert BOUNDS["local"](mf.Pool(kind), mu) == pytest.approx(math.log(4))
+    assert BOUNDS["ball"](mf.Pool(kind), None) == pytest.approx(math.log(TOKENS))
+
+
+@pytest.mark.parametrize("kind", ["mean", "first", "last"])
+def test_pooled_tokens_stay_in_their_balls_and_obey_the_constants(kind, rng):
+    model, mu = pooling(rng, kind), models.cloud(rng, uniform=True)
+    inputs = _local._Balls(_softmax.read_cloud(mu, "mu"), np.full(TOKENS, 0.01), (), [])
+    balls, before = _circuit.Circuit(model).run(inputs), models.apply(model, mu)
+    np.testing.assert_allclose(balls.cloud.points, before.points)
+    ball = bounds.log_lipschitz(model, radius=inputs.cloud.radius + 0.01, length=TOKENS)
+    for moved in [*np.eye(TOKENS), np.ones(TOKENS)]:
+        nu = mu.replace(points=mu.points + moved[:, None] * models.in_ball(rng, 0.01))
+        after = models.apply(model, nu)
+        assert np.all(models.lengths(after.points - before.points) <= balls.radii)
+        ratio = models.mean_move(before, after) / models.mean_move(mu, nu)
+        assert math.log(ratio) <= min(BOUNDS["local"](model, mu), ball)
+
+
+def test_a_pool_passes_on_the_mean_of_its_tokens_radii():
+    cloud = _softmax.read_cloud(mf.Measure([0.0, 1.0], [1, 3]), "mu")
+    balls = _circuit.Circuit(mf.Pool()).run(_local._Balls(cloud, np.array([4.0, 8.0]), (), []))
+    np.testing.assert_allclose(balls.radii, [7, 7])
+
+
+def test_a_mean_is_bounded_on_a_sub_gaussian_class():
+    # At the edge of SG(α, β), |x|² is β (log α + E) with E exponential.
+    mean = np.sqrt(3 * (math.log(20) - np.log(np.linspace(0, 1, 10_001)[1:]))).mean()
+    envelope = bounds.growth(mf.Pool(), beta=3.0, alpha=20.0)
+    assert envelope.slope == 0 and mean <= envelope.offset < 1.02 * mean
+    assert bounds.holder_exponent(mf.Transformer(mf.Pool(), one_head(9.0)), beta=1.0) == 1
+    rates = [
+        bounds.sampling_exponent(model, dim=5, side="context")
+        for model in (mf.Pool(), mf.Transformer(one_head(1.0), mf.Pool()))
+    ]
+    assert rates == [-0.5, -0.2]
+
+
+@pytest.mark.parametrize("name", ["hull", "exponent", "modulus", "growth", "class", "rate"])
+def test_results_in_plain_w1_refuse_a_pool_that_goes_by_position(name, rng):
+    with pytest.raises(bounds.NotCovered, match=r'Pool\("last"\)'):
+        BOUNDS[name](mf.Pool("last"), models.cloud(rng))
+
+
+def test_what_a_pool_needs_is_named(rng):
+    mu, last = models.cloud(rng), mf.Pool("last")
+    with pytest.raises(bounds.NotCovered, match="Attention after a Pool"):
+        BOUNDS["hull"](pooling(rng, "mean")[1:], mu)
+    with pytest.raises(ValueError, match=r'Pool\("last"\).*pass length'):
+        bounds.log_lipschitz(last, radius=1.0)
+    with pytest.raises(ValueError, match="need positions"):
+        BOUNDS["local"](last, mf.Measure([0.0]))
+    with pytest.raises(bounds.NotCovered, match=r'Pool\("last"\).*equal weight'):
+        bounds.require_ball_covers(last, mu)
+    bounds.require_ball_covers(last, models.cloud(rng, uniform=True))
+    bounds.require_ball_covers(mf.Pool(), mu)
+
+
+def test_the_hull_reaches_through_a_mean_pool_alone(rng):
+    block = mf.Residual(models.attention(rng))
+    classifier = mf.Transformer(block, mf.Pool(), models.mlp(rng))
+    assert bounds.obstacles(classifier) == [] and bounds.hull_part(classifier) is classifier
+    assert bounds.hull_covers_merging(classifier)
+    assert len(bounds.hull_part(mf.Transformer(block, mf.Pool("last")))) == 1
+    assert len(bounds.hull_part(pooling(rng, "mean"))) == 2

@@ -76,6 +76,7 @@ def four_devices(mesh):
         compiled = value_and_gradients.lower(attention(), long).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
+    pools = mf.Sum(mf.Pool(), mf.Pool("first"), mf.Pool("last"))
     out = shard_and_apply(mu)
     return {
         "atoms": [piece.data.shape[0] for piece in spread.points.addressable_shards],
@@ -85,6 +86,10 @@ def four_devices(mesh):
         "causal": error(
             value_and_gradients(causal, mf.shard(ordered, mesh, "tokens")),
             value_and_gradients(causal, ordered),
+        ),
+        "pool": error(
+            value_and_gradients(pools, mf.shard(ordered, mesh, "tokens")),
+            value_and_gradients(pools, ordered),
         ),
         "tangent": error(*(cross_tangent(attention(), each, queries) for each in (spread, mu))),
         "memory": planned_bytes(4) / planned_bytes(2),

@@ -29,11 +29,12 @@ def layers():
         "paper": mf.Transformer.init(KEY, dim=D, depth=2, heads=2),
         "llama": mf.Transformer(mf.Residual(norm.replace(rms=True), grouped), mf.Residual(gated)),
         "windowed": attention.replace(window=3, encoding=bias, backend="tiled"),
+        "pooled": mf.Sum(mf.Transformer(attention, mf.Pool()), mf.Pool("first"), mf.Pool("last")),
         "cross": mf.Cross(mf.Sum(attention, mlp), norm, attention, mf.Linear.init(KEY, dim=D)),
     }
 
 
-@pytest.fixture(params=["paper", "llama", "windowed", "cross"])
+@pytest.fixture(params=["paper", "llama", "windowed", "pooled", "cross"])
 def layer(request):
     with jax.enable_x64(False):
         return layers()[request.param]

@@ -24,7 +24,7 @@ FORMAT, STRUCTURE = "measureformer.format", "measureformer.structure"
 
 
 def every_layer(dtype="float32"):
-    """A text model and an image model that between them hold every built-in class."""
+    """Models and a measure that between them hold every built-in class."""
     rng = np.random.default_rng(0)
 
     def draw(*shape):
@@ -48,6 +48,7 @@ def every_layer(dtype="float32"):
         "text": mf.TokenModel(embed, body, mf.TiedHead()),
         "image": mf.TokenModel(patches, mf.Transformer(attention(2)), mf.MLP(up, down, "gelu")),
         "measure": mf.Measure(draw(3, 2), [1, 0, 2], positions=[2, 0, 1]),
+        "pool": mf.Sum(mf.Pool(), mf.Transformer(mf.Pool("last"), mf.Linear(draw(4, 4)))),
     }
 
 

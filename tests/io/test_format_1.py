@@ -15,7 +15,11 @@ from measureformer._base import TAGS
 
 DATA = Path(__file__).parents[1] / "data"
 FILES = sorted(DATA.glob("checkpoint-1-*.safetensors"))
-RECORDED = json.loads((DATA / "checkpoint-1.json").read_text())
+RECORDED = {
+    name: record
+    for path in sorted(DATA.glob("checkpoint-1*.json"))
+    for name, record in json.loads(path.read_text()).items()
+}
 
 
 def on_cloud(layer, x):
@@ -38,6 +42,7 @@ USES = {
     "gaussian": lambda law, x: law.cov @ x + law.mean,
     "ensemble": lambda data, x: x * data.risk(),
     "actions": lambda actions, x: on_cloud(actions.model(), x),
+    "pool": lambda layer, x: layer(mf.Measure(x, [1, 2, 5], positions=[1, 2, 0])).points,
     "flow": on_cloud,
     "reasoner": two_steps,
 }
