@@ -6,18 +6,24 @@ sliver weighs what its share can pay to carry, so it grows lighter as it goes fu
 """
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from measureformer._base import Frozen, static
 from measureformer.core import Measure
 from measureformer.probes._maps import Map, checked, compiled, with_dtype
 from measureformer.probes._particles import lengths, normalised
 
 _LEAST_SHARE = 1e-12  # an idle sliver keeps this much, and so a gradient that says where to go
-_MOST_OF_AN_ATOM = 0.999
+_MOST_OF_AN_ATOM = 1 - 1e-6
+_BATCH = 16  # starts in one call of the compiled code, which takes them one after another
+_GUESSES = 2  # without derivatives, calls of f in the place of each step
 _SCALINGS = 12  # Sinkhorn iterations in each step, from the potential of the step before
 
 
@@ -41,12 +47,20 @@ class Arena(NamedTuple):
     reach: Any  # the longest trip
 
 
-class Goal(NamedTuple):
+class Goal(Frozen):
     """What a move is scored on. A field that is None is left out of the compiled code."""
 
     label: Any = None  # the class to leave; otherwise the score is the outputs' distance
-    image: Measure | None = None  # f before the move, unless it must be recomputed at each step
     temperature: Any = None  # of the matching between outputs; at 0 each keeps its namesake
+    reweights: bool = static(False)  # whether f changes weights as the points move
+
+
+class Schedule(NamedTuple):
+    """Steps that shrink from `first` to `last`, as shares of the margin."""
+
+    steps: Any
+    first: Any
+    last: Any
 
 
 class Climb(NamedTuple):
@@ -59,54 +73,125 @@ class Climb(NamedTuple):
     rates: Any  # [n], the score's gradient in each atom's shift, by length
 
 
-@compiled
-def climb(f: Map, arena: Arena, goal: Goal, plan: Plan, steps: Any, first: Any, last: Any) -> Climb:
-    """Take steps that shrink from `first` to `last`, and keep the best.
+def climb(f: Map, arena: Arena, goal: Goal, plans: list[Plan], schedule: Schedule) -> list[Climb]:
+    """Ascend from each plan."""
+    climbs = []
+    for start in range(0, len(plans), _BATCH):
+        batch = plans[start : start + _BATCH]
+        stacked = jax.tree.map(lambda *parts: np.stack(parts), *(batch * _BATCH)[:_BATCH])
+        found = jax.device_get(_climb_each(f, arena, goal, stacked, len(batch), schedule))
+        climbs += [jax.tree.map(operator.itemgetter(k), found) for k in range(len(batch))]
+    return climbs
 
-    A step that loses is taken all the same: insisting on a gain would stop at every kink.
-    """
-    f = with_dtype(f, jnp.float64)
+
+@compiled
+def _climb_each(
+    f: Map, arena: Arena, goal: Goal, plans: Plan, count: Any, schedule: Schedule
+) -> Climb:
+    def wide(mu: Measure) -> Measure:
+        return with_dtype(checked(model, mu), jnp.float64)
+
+    def one(k: Any, climbs: Climb) -> Climb:
+        found = _climb(traced, arena, goal, jax.tree.map(operator.itemgetter(k), plans), schedule)
+        return jax.tree.map(lambda each, new: each.at[k].set(new), climbs, found)
+
+    model, traced = with_dtype(f, jnp.float64), jax.jit(wide)
+    plan = jax.tree.map(operator.itemgetter(0), plans)
+    like = Climb(0.0, plan, *_pair(arena, plan), plan.shifts[:, 0])
+    empty = jax.tree.map(lambda x: jnp.zeros((_BATCH, *jnp.shape(x)), jnp.result_type(x)), like)
+    return lax.fori_loop(0, count, one, empty)
+
+
+def _climb(f: Map, arena: Arena, goal: Goal, plan: Plan, schedule: Schedule) -> Climb:
+    """Keep the best step. One that loses is taken all the same, or every kink would be an end."""
+    # Step -1 finds the outputs before the move, so that f is compiled in one place only.
+    remembers = goal.label is None and not goal.reweights
+
+    def with_parts(free: tuple[Any, ...]) -> Plan:
+        return plan._replace(shifts=free[0], shares=free[1], trips=free[2])
 
     @functools.partial(jax.value_and_grad, has_aux=True)
-    def score(free: tuple[Any, ...], potential: Any) -> tuple[jax.Array, Any]:
-        before, after = _pair(arena, Plan(*free, *plan[3:]))
-        image = checked(f, after)
+    def score(free: tuple[Any, ...], count: Any, origin: Any, potential: Any) -> tuple[Any, Any]:
+        before, after = _pair(arena, with_parts(free))
+        image = f(after.replace(points=jnp.where(count < 0, before.points, after.points)))
         if goal.label is not None:
-            return image.points[0, plan.rival] - image.points[0, goal.label], potential
-        origin = checked(f, before) if goal.image is None else goal.image
-        weights = (origin if goal.image is None else image).weights
-        paired = functools.partial(_paired, origin.points, weights, image)
+            lead = image.points[0, plan.rival] - image.points[0, goal.label]
+            return lead, (origin, potential)
+        start = image if remembers else f(before)
+        origin = jnp.where(count < 0, image.points, origin) if remembers else start.points
+        paired = functools.partial(_paired, origin, start.weights, image)
         if goal.temperature is None:
-            return paired(potential)
-        matched = functools.partial(_matched, origin.points, weights, image, goal.temperature)
-        return lax.cond(goal.temperature > 0, matched, paired, potential)
+            value, potential = paired(potential)
+        else:
+            matched = functools.partial(_matched, origin, start.weights, image, goal.temperature)
+            matches = (goal.temperature > 0) & (count >= 0)
+            value, potential = lax.cond(matches, matched, paired, potential)
+        return value, (origin, potential)
 
     def step(count: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        free, momentum, potential, best = state
-        free = _project(arena, Plan(*free, *plan[3:]))[:3]
-        (value, potential), slopes = score(free, potential)
-        slopes, potential = jax.tree.map(_finite_part, (slopes, potential))
+        free, momentum, memory, best = state
+        free = _project(arena, with_parts(free))[:3]
+        (value, memory), slopes = score(free, count, *memory)
+        slopes, memory = jax.tree.map(_finite_part, (slopes, memory))
         sound = jnp.isfinite(value)
-        best = _choose(sound & (value > best[0]), (value, free, lengths(slopes[0])), best)
+        gains = sound & (value > best[0]) & (count >= 0)
+        best = _choose(gains, (value, free, lengths(slopes[0])), best)
         heading = _heading(arena, free, slopes)
         momentum = jax.tree.map(lambda old, new: 0.4 * old + 0.6 * new, momentum, heading)
         size = first * (last / first) ** (count / jnp.maximum(steps - 2, 1))
         ahead = jax.tree.map(lambda x, way: x + size * way, free, momentum)
         # Where f overflows or is undefined, go halfway back.
         back = jax.tree.map(lambda x, safe: (x + safe) / 2, free, best[1])
-        return _choose(sound, ahead, back), momentum, potential, best
+        return _choose(sound, ahead, back), momentum, memory, best
 
+    steps, first, last = schedule
     still = jax.tree.map(jnp.zeros_like, plan[:3])
-    potential = jnp.zeros(0 if goal.temperature is None else _output_count(f, arena, goal, plan))
+    shape = jax.eval_shape(f, _pair(arena, plan)[0]).points.shape
     best = jnp.array(-jnp.inf, float), (still[0], still[1], plan.trips), lengths(still[0])
-    value, free, rates = lax.fori_loop(0, steps, step, (plan[:3], still, potential, best))[-1]
-    found = Plan(*free, *plan[3:])
-    return Climb(value, found, *_pair(arena, found), rates)
+    state = plan[:3], still, (jnp.zeros(shape), jnp.zeros(shape[0])), best
+    value, free, rates = lax.fori_loop(-int(remembers), steps, step, state)[-1]
+    return Climb(value, with_parts(free), *_pair(arena, with_parts(free)), rates)
 
 
-def _output_count(f: Map, arena: Arena, goal: Goal, plan: Plan) -> int:
-    image = goal.image or jax.eval_shape(lambda: checked(f, _pair(arena, plan)[0]))
-    return image.points.shape[0]
+def grope(
+    score: Callable[[int, Measure], float],
+    arena: Arena,
+    plan: Plan,
+    schedule: Schedule,
+    rng: np.random.Generator,
+) -> Climb:
+    """`climb` without derivatives, on the host: try random changes, and keep those that gain."""
+
+    def judged(plan: Plan) -> Climb:
+        plan, before, after = _settle(arena, plan)
+        value = score(int(plan.rival), after)
+        return jax.device_get(Climb(value, plan, before, after, rng.random(len(plan.shifts))))
+
+    best = judged(plan)
+    steps, first, last = schedule
+    for size in np.geomspace(min(first, 2), min(last, 1), _GUESSES * (steps - 1)):
+        shifts, shares, trips = best.plan[:3]
+        (n, dim), k = shifts.shape, len(shares)
+        # One atom or sliver at a time, whose gain the others cannot mask, or else all at once.
+        rows = np.r_[np.flatnonzero(arena.movable), n + np.arange(k)]
+        chosen = (np.arange(n + k) == rng.choice(rows)) | (rng.random() < 0.3)
+        ways = size * chosen[:, None] * rng.normal(size=(n + k, dim)) / np.sqrt(dim)
+        typical = np.linalg.norm(shifts, axis=1).max(initial=shares.max(initial=0)) or 1
+        trial = judged(
+            best.plan._replace(
+                shifts=(1 + size / 4) * shifts + typical * ways[:n],
+                shares=shares + size * chosen[n:] * rng.normal(size=k) / 4,
+                trips=trips + np.linalg.norm(trips, axis=1, keepdims=True) * ways[n:] / 2,
+            )
+        )
+        best = trial if trial.score > best.score else best
+    return best
+
+
+@jax.jit
+def _settle(arena: Arena, plan: Plan) -> tuple[Plan, Measure, Measure]:
+    plan = _project(arena, plan)
+    return plan, *_pair(arena, plan)
 
 
 def _pair(arena: Arena, plan: Plan) -> tuple[Measure, Measure]:

@@ -11,9 +11,9 @@ import numpy as np
 from measureformer._base import REFERENCE, WITNESSED, Result, axes, require_not_negative
 from measureformer.core import Cloud, Measure, require_measure
 from measureformer.probes._ascent import Climb
-from measureformer.probes._checks import USE_BOUNDS, differentiating, require_host_map
+from measureformer.probes._checks import USE_BOUNDS, require_host_map
 from measureformer.probes._distance import witnessed_distance, witnessed_margin
-from measureformer.probes._maps import Map, apply_reference, as_pytree, precise
+from measureformer.probes._maps import Calls, Map, precise
 from measureformer.probes._search import REACH, Found, Search, logits
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ class Attack(Result):
         distance: W1(f(mu), f(nu)) by exact transport, rounded down.
         metric: "winf" or "w1".
         radius: The ball about the origin that holds the pair, if there is one.
+        gradients: Whether the search followed gradients. If JAX cannot differentiate `f`, it tries
+            random changes instead, and is much weaker in many dimensions.
         labels: From `flip`, the label before the move and after it.
         reason: Why `flip` has no move to show, or None if it has one.
         mu: The measure before the move. Under "w1" it has four more atoms, at the end: slivers
@@ -46,6 +48,7 @@ class Attack(Result):
     distance: float
     metric: str
     radius: float | None
+    gradients: bool
     labels: tuple[int, int] | None = None
     reason: str | None = None
     mu: Measure = dataclasses.field(repr=False)
@@ -55,8 +58,8 @@ class Attack(Result):
         """Recompute the distance for `f` on this pair, by dense attention in float64."""
         with precise():
             require_host_map("Attack.verify", f, self.mu)
-            f = as_pytree(f)
-            return witnessed_distance((apply_reference(f, self.mu), apply_reference(f, self.nu)))
+            call = Calls(f)
+            return witnessed_distance((call.on_reference(self.mu), call.on_reference(self.nu)))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the first two coordinates of the cloud and of its moves, magnified if small."""
@@ -71,12 +74,19 @@ class Attack(Result):
         longest = np.linalg.norm(moves, axis=1).max(initial=0)
         visible = 0.05 * np.ptp(x, axis=0).max()
         zoom = 10 ** math.floor(math.log10(visible / longest)) if 0 < longest < visible else 1
-        ax.scatter(*x.T, 4 + 16 * weights / weights.max(), color=REFERENCE, alpha=0.5, linewidths=0)
+        ax.scatter(
+            x[:, 0],
+            x[:, 1],
+            4 + 16 * weights / weights.max(),
+            color=REFERENCE,
+            alpha=0.5,
+            linewidths=0,
+        )
         if shown.any():
             label = "moves" if zoom == 1 else f"moves, magnified {zoom:,} times"
             ends = starts + float(zoom) * moves
             ax.plot(*np.stack([starts, ends]).transpose(2, 0, 1), color=WITNESSED, linewidth=1)
-            ax.scatter(*ends.T, 8, color=WITNESSED, label=label)
+            ax.scatter(ends[:, 0], ends[:, 1], 8, color=WITNESSED, label=label)
             ax.legend(frameon=False)
         size = f"{self.margin:.3g} {'a token' if self.metric == 'winf' else 'in W1'}"
         title = f"A move of {size} moves the output by {self.distance:.3g}"
@@ -109,8 +119,9 @@ def attack(
 
     Args:
         key: A random key.
-        f: Any map from a Measure to a Measure that JAX can differentiate. For one side of
-            cross-attention, fix the other: `lambda mu: layer(mu, eta)`.
+        f: Any map from a Measure to a Measure. If JAX cannot differentiate it, a weaker search
+            only calls it. For one side of cross-attention, fix the other:
+            `lambda mu: layer(mu, eta)`.
         mu: The tokens.
         margin: How far they may move.
         metric: Under "winf" each token moves by at most `margin`. Under "w1" `margin` is a budget
@@ -135,7 +146,7 @@ def attack(
     require_measure(mu)
     require_host_map("attack", f, mu, key, margin, radius, instead=USE_BOUNDS)
     require_not_negative(margin=margin)
-    with precise(), differentiating("attack"):
+    with precise():
         search = Search(key, f, mu, metric=metric, radius=radius, freeze=freeze, restarts=restarts)
         return furthest(search, float(margin))
 
@@ -187,7 +198,7 @@ def flip(
     require_measure(mu)
     instead = "or use bounds.certified_margin, which JAX can trace"
     require_host_map("flip", f, mu, key, radius, instead=instead)
-    with precise(), differentiating("flip"):
+    with precise():
         search = Search(
             key, f, mu, metric=metric, radius=radius, freeze=freeze, restarts=restarts, flip=True
         )
@@ -254,6 +265,7 @@ def _attack(search: Search, found: Found, distance: float) -> Attack:
         distance=distance,
         metric=search.metric,
         radius=search.radius,
+        gradients=search.differentiable,
         mu=found.inputs[0],
         nu=found.inputs[1],
     )

@@ -49,21 +49,26 @@ def holds_tracers(f: Map, mu: Measure) -> bool:
         return False
 
 
+def refuses_derivative(error: Exception) -> bool:
+    """Whether an error is JAX's refusal to trace or differentiate a map."""
+    untraced = jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError
+    refused = any(words in str(error).lower() for words in _NO_DERIVATIVE)
+    return refused or isinstance(error, untraced)
+
+
 @contextlib.contextmanager
 def differentiating(name: str) -> Iterator[None]:
     """Explain JAX's refusal to trace or differentiate a map."""
     try:
         yield
-    except (TypeError, ValueError, NotImplementedError) as error:
-        untraced = jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError
-        refused = any(words in str(error).lower() for words in _NO_DERIVATIVE)
-        if not (refused or isinstance(error, untraced)):
+    except Exception as error:
+        if not refuses_derivative(error):
             raise
         raise TypeError(
             f"probes.{name} differentiates f, so JAX must be able to trace it and to take its "
             "derivative: write it with jax.numpy, without callbacks, while loops or Python "
             "branches on the points, and declare a layer's plain numbers with mf.static(). For "
-            "other maps, see probes.holder and probes.modulus, which only call f."
+            "other maps, see probes.attack and probes.modulus, which need only call f."
         ) from error
 
 

@@ -23,6 +23,7 @@ from measureformer._base import (
     track,
 )
 from measureformer.core import Attention, Cloud, Layer, Measure, require_measure, walk
+from measureformer.probes._checks import require_host
 from measureformer.probes._compression_heads import Cached, read_heads
 from measureformer.probes._distance import bracket
 from measureformer.probes._maps import Calls, Map, finite_support, precise, widen
@@ -135,8 +136,9 @@ def compression(
     Returns:
         Each method's error at each size, and the bound.
     """
-    require_key(key)
     require_measure(mu)
+    require_host("compression", key, f, mu, queries)
+    require_key(key)
     require_sizes(repeats=repeats)
     if queries is not None:
         require_measure(queries, "queries")

@@ -11,6 +11,7 @@ import numpy as np
 from measureformer._base import generator, require_sizes, track
 from measureformer.core import Cloud, Measure
 from measureformer.probes import _rounding
+from measureformer.probes._checks import require_host, require_host_map
 from measureformer.probes._log_transport import log_dual
 from measureformer.probes._maps import Calls, Map, precise, support
 from measureformer.probes._modulus import fit_pairs
@@ -60,11 +61,13 @@ def holder(
         >>> abs(found.exponent - 1 / 4) < 0.03
         True
     """
+    require_host("holder", beta, alpha)
     require_sizes(dim=dim, steps=1 if steps is None else steps)
     if not 0 < beta < math.inf or not 1 <= alpha < math.inf:
         raise ValueError(
             f"SG(α, β) needs finite alpha ≥ 1 and beta > 0, but got alpha={alpha} and beta={beta}."
         )
+    require_host_map("holder", f, Measure(np.ones((1, dim))), key)
     call, family = Calls(f), Family(int(dim), float(alpha), float(beta))
     rng = generator(key)
     with precise():

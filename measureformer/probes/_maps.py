@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from measureformer import kernels
 from measureformer._base import is_concrete, program_text
@@ -70,7 +71,7 @@ def as_pytree(f: Map) -> Map:
     """
     if not callable(f):
         raise TypeError(f"f must be a callable from Measure to Measure, not {type(f).__name__}.")
-    if isinstance(f, Layer | jax.tree_util.Partial):
+    if is_argument(f):
         return f
     for known in reversed(_functions):
         if known.adopt(f):
@@ -80,6 +81,13 @@ def as_pytree(f: Map) -> Map:
         _compiled.clear()
     _functions.append(_Function(f))
     return _functions[-1]
+
+
+def is_argument(f: Map) -> bool:
+    """Whether a compiled function can take `f` as it is. A Partial may hold what is no array."""
+    if isinstance(f, jax.tree_util.Partial):
+        return all(isinstance(leaf, ArrayLike) for leaf in jax.tree.leaves(f))
+    return isinstance(f, Layer)
 
 
 class _Function:
@@ -194,13 +202,18 @@ class Calls:
     """Calls `f` compiled, once for each shape, or directly if it turns out to need real values."""
 
     def __init__(self, f: Map) -> None:
-        self._f = as_pytree(f)
+        self.f = as_pytree(f)
         self.traceable = True
 
     def __call__(self, mu: Measure) -> Measure:
         """Return f(μ)."""
         image = self._try(apply, mu)
-        return checked(self._f, mu) if image is None else image
+        return checked(self.f, mu) if image is None else image
+
+    def on_reference(self, mu: Measure) -> Measure:
+        """Return f(μ) on the reference kernel, as `apply_reference` does."""
+        with kernels.reference(True):
+            return self(mu)
 
     def each(self, batch: Cloud) -> Cloud:
         """Return the image of every cloud in a batch, padded to one size."""
@@ -220,7 +233,7 @@ class Calls:
     def _try(self, function: Callable[..., Measure], *arguments: Any) -> Measure | None:
         if self.traceable:
             try:
-                return function(self._f, *arguments)
+                return function(self.f, *arguments)
             except Exception:
                 # Code that reads a tracer can fail in any way. A real fault in f comes up again,
                 # with a plainer traceback, in the direct call.

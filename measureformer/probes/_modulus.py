@@ -8,6 +8,7 @@ import numpy as np
 from measureformer import kernels
 from measureformer.core import Cloud, require_measure
 from measureformer.probes import _rounding
+from measureformer.probes._checks import require_host_map
 from measureformer.probes._distance import Pair, by_position
 from measureformer.probes._log_transport import log_bracket, log_lower
 from measureformer.probes._maps import Calls, Map, precise, support, widen
@@ -38,7 +39,9 @@ def modulus(f: Map, pairs: Iterable[Pair]) -> Scaling:
         >>> round(modulus(root, pairs).exponent, 3)
         0.5
     """
-    call, pairs = Calls(f), _checked_pairs(pairs)
+    pairs = _checked_pairs(pairs)
+    require_host_map("modulus", f, pairs[0][0], pairs)
+    call = Calls(f)
     with precise():
         pairs = [(widen(mu), widen(nu)) for mu, nu in pairs]
         widest = max(

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from measureformer.core import Measure
-from measureformer.probes._maps import Map, checked, compiled
+from measureformer.probes._maps import Map, checked, compiled, with_dtype
 
 _BASIS, _LEAST_BASIS, _MOST_PRODUCTS = 24, 14, 480  # of Lanczos iteration
 _ROUNDS = (8, 4), (2, 80)  # how many tokens stay in the race, and the steps that each then gets
@@ -68,16 +68,9 @@ class Jacobian(NamedTuple):
     def sweep(self, velocity: jax.Array, power: int, counted: Any = True) -> jax.Array:
         """The gradient of Σ v |J velocity|^power / power over the `counted` outputs, per mass."""
         pull = jax.grad(total_shift)(self.shifts(velocity), self.output_weights * counted, power)
-        pull = pull[:, :-1], self.haul * pull[:, -1]
-        (gradient,) = jax.linear_transpose(self.linear, velocity)(
-            _like(pull, self.linear, velocity)
-        )
+        transpose = jax.linear_transpose(self.linear, velocity)
+        (gradient,) = transpose((pull[:, :-1], self.haul * pull[:, -1]))
         return jnp.where(self.movable, gradient, 0) / self.masses
-
-
-def _like(pull: Any, linear: Any, velocity: jax.Array) -> Any:
-    shapes = jax.eval_shape(linear, velocity)
-    return tuple(part.astype(shape.dtype) for part, shape in zip(pull, shapes, strict=True))
 
 
 def linearize(f: Map, mu: Measure, movable: Any) -> Jacobian:
@@ -85,6 +78,7 @@ def linearize(f: Map, mu: Measure, movable: Any) -> Jacobian:
 
     def outputs(points: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         image = checked(f, mu.replace(points=points))
+        image = with_dtype(image, points.dtype)
         return (image.points, jnp.where(image.weights > 0, image.log_weights, 0)), image.weights
 
     (points, _), linear, weights = jax.linearize(outputs, mu.points, has_aux=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from measureformer._base import WITNESSED, Result, axes, track
 from measureformer.core import Embedding, TokenModel
+from measureformer.probes._checks import require_host
 from measureformer.probes._maps import precise, with_dtype
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ def position_sensitivity(
         >>> print(probes.position_sensitivity(parity, [5, 5, 5], shifts=[1, 2]).flips)
         [1. 0.]
     """
+    require_host("position_sensitivity", model, ids, shifts, positions, mask)
     sequences = _sequences(ids, "ids", "iu")
     masks = _masks(mask, sequences)
     amounts = np.atleast_1d(shifts)

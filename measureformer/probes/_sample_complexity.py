@@ -9,6 +9,7 @@ import numpy as np
 
 from measureformer._base import generator, require_key, require_sizes, track
 from measureformer.core import Cloud, Measure, require_measure
+from measureformer.probes._checks import require_host
 from measureformer.probes._distance import bracket
 from measureformer.probes._maps import Calls, Map, finite_support, support
 from measureformer.probes._scaling import Scaling, distinct_sizes, fit_line, slope_weights
@@ -56,6 +57,7 @@ def sample_complexity(
         >>> round(rate.exponent, 1)
         -0.5
     """
+    require_host("sample_complexity", key, f, sampler)
     require_key(key)
     sizes = distinct_sizes(sizes)
     if len(sizes) < 2:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,18 +10,10 @@ import numpy as np
 from measureformer import kernels
 from measureformer._base import generator, require_sizes
 from measureformer.core import Cloud, Measure
-from measureformer.probes._ascent import Arena, Climb, Goal, Plan, climb
-from measureformer.probes._checks import ball, movable_atoms
+from measureformer.probes._ascent import Arena, Climb, Goal, Plan, Schedule, climb, grope
+from measureformer.probes._checks import ball, movable_atoms, refuses_derivative
 from measureformer.probes._distance import Pair, witnessed_distance, witnessed_margin
-from measureformer.probes._maps import (
-    Map,
-    apply,
-    apply_reference,
-    as_pytree,
-    finite_support,
-    support,
-    widen,
-)
+from measureformer.probes._maps import Calls, Map, finite_support, support, widen
 from measureformer.probes._moves import unit
 from measureformer.probes._rounding import is_finite
 from measureformer.probes._slivers import into_ball
@@ -65,26 +57,23 @@ class Search:
         if restarts is None:
             restarts = 32 if mu.points.size <= 128 else 8
         require_sizes(restarts=restarts)
-        self.rng, self.f, self.metric, self.restarts = (
-            generator(key),
-            as_pytree(f),
-            metric,
-            restarts,
-        )
+        self.rng, self.metric, self.restarts = generator(key), metric, restarts
+        self.call = Calls(f)
         self.radius = ball(mu, None if radius == math.inf else radius, needed=False)
         self.movable, self.mu = movable_atoms(mu, freeze), widen(mu)
         self.cloud, self.spread = Cloud.with_padding(self.mu), spread(mu)
         self.tokens = np.flatnonzero(self.movable)
         self.slivers = _SLIVERS if metric == "w1" else 0
-        self.image = apply_reference(self.f, self.mu)
+        self.image = self.call.on_reference(self.mu)
+        self.differentiable = self.call.traceable
         outputs = finite_support(self.image)
+        self.label: int | None
         self.label, self.rivals = _classes(self.image) if flip else (None, [0])
         self.reweights = not flip and self._changes_weights()
         labels = outputs.positions
         apart = labels is not None and len(np.unique(labels, axis=0)) == len(labels)
         self.matches = not flip and len(outputs) <= _DENSE and not (apart and metric == "winf")
         self.leaders: list[Climb] = []
-        self._images: dict[bytes, Measure] = {}
 
     def furthest(self, margin: float) -> tuple[float, Found]:
         """Return the move found within `margin` that moves the output most, and by how much."""
@@ -94,7 +83,7 @@ class Search:
         # A score pairs each output with its namesake. That bounds W1 from above, so if the two
         # agree, no better score is needed.
         if abs(distance - leaders[0].score) > 0.01 * distance:
-            if self.matches and distance > 0:
+            if self.matches and self.differentiable and distance > 0:
                 starts = [leader.plan for leader in leaders[:2]] + list(self._together(2))
                 starts += self._spread_out(self.restarts // 4)
                 leaders = leaders + self._race(starts, margin, 0.05 * distance)
@@ -123,9 +112,9 @@ class Search:
             if witnessed_margin(pair, self.metric, exact=False) <= margin:
                 break
             slack *= 4
-        inputs: Any = jax.device_put(pair)
+        before, after = jax.device_put(pair)
         return Found(
-            inputs, (apply_reference(self.f, inputs[0]), apply_reference(self.f, inputs[1]))
+            (before, after), (self.call.on_reference(before), self.call.on_reference(after))
         )
 
     def _judged(self, leader: Climb, margin: float) -> tuple[float, Found]:
@@ -136,43 +125,44 @@ class Search:
 
     def _race(self, starts: list[Plan], margin: float, temperature: float = 0.0) -> list[Climb]:
         """Give every start a few long steps, the better ones more, and the best a fine finish."""
-        climbs = _best_first([self._climb(s, margin, 7, 4, 1, temperature) for s in starts])
-        rounds = (max(2, len(starts) // 4), 16, 2, 0.2), (max(1, len(starts) // 16), 40, 0.7, 0.02)
-        for count, *schedule in rounds:
-            for rank, old in enumerate(climbs[:count]):
-                new = self._climb(old.plan, margin, *schedule, temperature)
-                climbs[rank] = new if np.isfinite(new.score) else old
-            climbs = _best_first(climbs[:count]) + climbs[count:]
-        return climbs[: rounds[0][0] + 1]
+        climbs = self._climb(starts, margin, Schedule(7, 4.0, 1.0), temperature)
+        better, best = max(2, len(starts) // 4), max(1, len(starts) // 16)
+        for count, schedule in (better, Schedule(16, 2.0, 0.2)), (best, Schedule(40, 0.7, 0.02)):
+            plans = [found.plan for found in climbs[:count]]
+            climbs[:count] = self._climb(plans, margin, schedule, temperature)
+        return climbs[: better + 1]
 
     def _climb(
-        self, plan: Plan, margin: float, steps: float, first: float, last: float, heat: float = 0.0
-    ) -> Climb:
+        self, plans: list[Plan], margin: float, schedule: Schedule, temperature: float = 0.0
+    ) -> list[Climb]:
+        """Ascend from each plan, and return the climbs best first."""
         mass = self.cloud.weights[self.tokens].sum()
         reach = REACH * max(self.spread, margin / mass if self.slivers else margin)
         reach = reach if self.radius is None else 2 * self.radius
         arena = Arena(self.mu, self.movable, float(margin), self.radius or math.inf, float(reach))
-        # A large cloud keeps its own kernel, whose gradient takes less memory.
-        with kernels.reference(len(self.movable) <= _DENSE):
-            image = None if self.reweights or self.label is not None else self._image(plan.sources)
-            goal = Goal(self.label, image, float(heat) if self.matches else None)
-            found = climb(self.f, arena, goal, plan, int(steps), float(first), float(last))
-        return jax.device_get(found)
+        goal = Goal(self.label, float(temperature) if self.matches else None, self.reweights)
+        if self.differentiable:
+            try:
+                # A large cloud keeps its own kernel, whose gradient takes less memory.
+                with kernels.reference(len(self.movable) <= _DENSE):
+                    return _best_first(climb(self.call.f, arena, goal, plans, schedule))
+            except Exception as error:
+                if not refuses_derivative(error):
+                    raise
+                self.differentiable = False
+        return _best_first([grope(self._score, arena, plan, schedule, self.rng) for plan in plans])
 
-    def _image(self, sources: np.ndarray) -> Measure:
-        """Return f(μ), with an atom of no weight for each sliver."""
-        if (name := sources.tobytes()) not in self._images:
-            if len(self._images) > 4 * self.restarts:
-                self._images.clear()
-            rows = np.r_[np.arange(len(self.movable)), sources]
-            home = jax.tree.map(lambda leaf: np.asarray(leaf)[rows], self.mu)
-            home.log_weights[len(self.movable) :] -= 200
-            self._images[name] = apply(self.f, jax.device_put(home))
-        return self._images[name]
+    def _score(self, rival: int, after: Measure) -> float:
+        image = self.call.on_reference(after)
+        if not is_finite(support(image)):
+            return -math.inf
+        if self.label is not None:
+            return logits(image)[rival] - logits(image)[self.label]
+        return witnessed_distance((self.image, image))
 
     def _changes_weights(self) -> bool:
         points = self.cloud.points + 1e-3 * self.spread * self._noise()
-        nearby = apply_reference(self.f, self.mu.replace(points=jax.device_put(points)))
+        nearby = self.call.on_reference(self.mu.replace(points=jax.device_put(points)))
         return not np.array_equal(nearby.log_weights, self.image.log_weights)
 
     def _starts(self, margin: float, count: int) -> list[Plan]:
@@ -199,23 +189,19 @@ class Search:
 
     def _single_atoms(self, margin: float, dense: Plan, count: int) -> list[Plan]:
         """Spend the whole budget on one atom, trying first those that a dense move leans on."""
-        rates = self._climb(dense, margin, 4, 1, 1).rates[self.tokens]
-        ranked = self.tokens[np.argsort(-rates)[: 2 * count]]
-        climbs = []
-        for token in ranked:
+        rates = self._climb([dense], margin, Schedule(4, 1.0, 1.0))[0].rates[self.tokens]
+        plans = []
+        for token in self.tokens[np.argsort(-rates)[: 2 * count]]:
             shifts = unit(self._noise()) * (np.arange(len(self.movable)) == token)[:, None]
-            climbs.append(self._climb(self._plan(shifts)._replace(shifts=shifts), margin, 3, 2, 2))
-        return [found.plan for found in _best_first(climbs)[: max(1, count // 2)]]
+            plans.append(self._plan(shifts)._replace(shifts=shifts))
+        climbs = self._climb(plans, margin, Schedule(3, 2.0, 2.0))
+        return [found.plan for found in climbs[: max(1, count // 2)]]
 
     def _far_slivers(self, margin: float, count: int) -> list[Plan]:
         """Try many destinations with one sliver each, and then the best of them together."""
-        climbs = []
-        for _ in range(4 * count):
-            plan = self._plan(0 * self._noise())
-            climbs.append(
-                self._climb(plan._replace(shares=np.eye(self.slivers)[0]), margin, 1, 1, 1)
-            )
-        plans = [found.plan for found in _best_first(climbs)]
+        still, shares = np.zeros_like(self.cloud.points), np.eye(self.slivers)[0]
+        plans = [self._plan(still)._replace(shares=shares) for _ in range(4 * count)]
+        plans = [found.plan for found in self._climb(plans, margin, Schedule(1, 1.0, 1.0))]
         best = (plans * self.slivers)[: self.slivers]
         joint = plans[0]._replace(
             shares=np.full(self.slivers, 1 / self.slivers),

@@ -12,7 +12,7 @@ from measureformer import bounds
 from measureformer._base import PROVEN, REFERENCE, WITNESSED, Result, axes, require_numbers, track
 from measureformer.core import Cloud, Layer, Measure, require_measure
 from measureformer.probes._attack import Attack, furthest
-from measureformer.probes._checks import USE_BOUNDS, differentiating, require_host, require_host_map
+from measureformer.probes._checks import USE_BOUNDS, require_host, require_host_map
 from measureformer.probes._maps import Map, precise, with_dtype
 from measureformer.probes._search import Search
 
@@ -95,7 +95,7 @@ def sensitivity(
 
     Args:
         key: A random key.
-        f: Any map from a Measure to a Measure that JAX can differentiate.
+        f: Any map from a Measure to a Measure.
         mu: The tokens.
         margins: Positive distances, which are sorted. By default there are eight, from 3e-5 to 0.1
             times the power of ten nearest to the tokens' distance from their mean.
@@ -122,7 +122,7 @@ def sensitivity(
         raise ValueError(f"seconds must not be negative, but got {seconds}.")
     margins, probed = _margins(margins, mu), _with_queries(f, queries)
     attacks: list[Attack] = []
-    with precise(), differentiating("sensitivity"):
+    with precise():
         search = Search(
             key, probed, mu, metric=metric, radius=radius, freeze=freeze, restarts=restarts
         )
@@ -153,7 +153,7 @@ def _certificate(
             "with queries= for cross-attention."
         )
     try:
-        upper = np.asarray(bounds.output_distance(f, mu, margin=margins, **options), float)
+        upper = np.asarray(bounds.output_distance(f, mu, margin=margins, **options), np.float64)
     except bounds.NotCovered as refusal:
         return nothing, str(refusal)
     upper = np.where(np.isnan(upper), math.inf, upper)

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from measureformer._base import FITTED, WITNESSED, Result, axes, literal
 from measureformer.core import Measure, require_measure
+from measureformer.probes._checks import require_host
 from measureformer.probes._maps import precise
 from measureformer.transport import w1
 
@@ -98,6 +100,7 @@ def shift(
     if not named:
         raise ValueError("targets is empty; give at least one data set.")
     sets = [("source", source), *named.items()]
+    require_host("shift", [data for _, data in sets if isinstance(data, Measure | jax.Array)])
     clouds = [_cloud(name, data, features) for name, data in sets]
     dims = [points.shape[1] for points, _ in clouds]
     if len(set(dims)) > 1:

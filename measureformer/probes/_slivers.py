@@ -167,7 +167,7 @@ def _nudge_rate(
 
 @functools.partial(compiled, static_argnums=5)
 def _race_splits(
-    f: Map, mu: Measure, entered: jax.Array, directions: jax.Array, noise: Noise, power: int
+    f: Map, mu: Measure, entered: Any, directions: Any, noise: Noise, power: int
 ) -> Leads:
     def sweep(token: Any, direction: jax.Array) -> jax.Array:
         slope = jax.grad(_nudge_rate, argnums=4)(f, mu, token, mu.points[token], direction, power)

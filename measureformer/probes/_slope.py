@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from measureformer._base import is_concrete, keeps_float64, require_key, require_sizes
-from measureformer.core import Layer, Measure, require_measure
+from measureformer.core import Measure, require_measure
 from measureformer.probes._checks import differentiating, holds_tracers, unfrozen
 from measureformer.probes._distance import POWERS
-from measureformer.probes._maps import Map, as_pytree, compiled
+from measureformer.probes._maps import Map, as_pytree, compiled, is_argument
 from measureformer.probes._particles import (
     Noise,
     default_tries,
@@ -67,7 +67,7 @@ def slope(
     require_sizes(tries=tries)
     arguments = key, mu, free, metric, min(int(tries), int(free.sum())), bool(tries < free.sum())
     with jax.default_matmul_precision("highest"), differentiating("slope"):
-        if not isinstance(f, Layer | jax.tree_util.Partial) and holds_tracers(f, mu):
+        if not is_argument(f) and holds_tracers(f, mu):
             return _slope(f, *arguments)  # A cache of compiled code must not keep a tracer.
         return _compiled_slope(as_pytree(f), *arguments)
 

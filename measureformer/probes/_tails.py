@@ -10,6 +10,7 @@ import numpy as np
 from measureformer import bounds
 from measureformer._base import PROVEN, REFERENCE, WITNESSED, Result, axes
 from measureformer.core import Cloud, Layer, Measure, Transformer, require_measure, walk
+from measureformer.probes._checks import require_host_map
 from measureformer.probes._maps import Calls, Map, precise, support, widen
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ def tails(f: Map, mu: Measure, *, alphas: Sequence[float] = _ALPHAS) -> Tails:
         [1. 9.] [1. 9.]
     """
     require_measure(mu)
+    require_host_map("tails", f, mu, alphas)
     grid = np.atleast_1d(np.asarray(alphas, float))
     if grid.ndim != 1 or grid.size == 0 or not np.all((grid > 1) & (grid < math.inf)):
         raise ValueError(f"alphas must be one or more finite numbers above 1, but got {alphas}.")
