@@ -5,7 +5,11 @@ Every function reads any composition of the library's layers that its result cov
 """
 
 from measureformer.bounds._ball import log_lipschitz
-from measureformer.bounds._certificates import log_local_lipschitz
+from measureformer.bounds._certificates import (
+    certified_margin,
+    log_local_lipschitz,
+    output_distance,
+)
 from measureformer.bounds._coverage import ball_covers_ghosts as ball_covers_ghosts
 from measureformer.bounds._coverage import hull_covers_merging as hull_covers_merging
 from measureformer.bounds._coverage import hull_part as hull_part
@@ -23,6 +27,7 @@ __all__ = [
     "Modulus",
     "NotCovered",
     "SubGaussian",
+    "certified_margin",
     "depth_floor",
     "empirical_subgaussian",
     "growth",
@@ -31,6 +36,7 @@ __all__ = [
     "log_hull_lipschitz",
     "log_lipschitz",
     "log_local_lipschitz",
+    "output_distance",
     "sampling_exponent",
     "shifted_risk",
     "subgaussian",

@@ -43,6 +43,11 @@ def epsilon(array: Array) -> float:
     return float(np.finfo(array.dtype).eps)
 
 
+def slack(array: Array) -> float:
+    """Return the allowance for rounding in one step: 8,000 spacings in float64, 50 in float32."""
+    return epsilon(array) ** 0.75
+
+
 def tiny(array: Array) -> float:
     """Return a floor that is far below any size that matters, and still has a square."""
     return math.sqrt(np.finfo(array.dtype).tiny) * 16
@@ -89,6 +94,11 @@ def contract(formula: str, left: Array, right: Array) -> Array:
     return product.reshape([sizes[axis] for axis in order]).transpose(
         [order.index(axis) for axis in result]
     )
+
+
+def rows_at_once(entries: int) -> int:
+    """Return how many rows of so many entries make a block that is small, yet keeps BLAS busy."""
+    return max(2**22 // max(entries, 1), 1)
 
 
 def in_blocks(f: Callable[..., T], *arrays: Array, size: int) -> T:
@@ -181,7 +191,7 @@ def least(methods: list[Callable[..., Array]], *arguments: Any) -> Array:
             total += jnp.where(wins, derivative(*gated), 0)
         return bounds.min(axis=0), total
 
-    if library(*jax.tree.leaves(arguments)) is np:
+    if is_concrete(arguments):
         return evaluate(*arguments)
     chosen = jax.custom_jvp(evaluate)
     chosen.defjvp(differentiate)

@@ -1,13 +1,47 @@
-"""Certificates for tokens that each move a little."""
+"""Certificates for tokens that each move a little: the least of the methods that are affordable."""
 
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from measureformer._base import is_concrete
+from measureformer.bounds import _duhamel
+from measureformer.bounds._arrays import Array, in_blocks, least, library, library_for, root
+from measureformer.bounds._ball import log_lipschitz
+from measureformer.bounds._budget import Price, Prices
+from measureformer.bounds._ellipsoids import Ellipsoids
+from measureformer.bounds._graph import Graph, require_rules
 from measureformer.bounds._local import log_norm_product
-from measureformer.bounds._numbers import read_number
-from measureformer.core import Layer, Measure
+from measureformer.bounds._matrices import block_norm, longest_axes
+from measureformer.bounds._numbers import as_number, read_number, require_choice
+from measureformer.bounds._parts import NotCovered
+from measureformer.bounds._prediction import largest_margin, logit_gaps
+from measureformer.bounds._quadratic import QuadraticForms
+from measureformer.core import Layer, Measure, require_measure, unfrozen, walk
+
+Metric = Literal["winf", "w1"]
+# Takes the model, the measure, the margin and the queries to a bound.
+_Method = Callable[[Layer, Measure, Array, Measure | None], Array]
+
+# A method that may add little gets this share of the time.
+_EXTRA = 1 / 20
 
 
 def log_local_lipschitz(
-    model: Layer, mu: Measure, *, margin: float, queries: Measure | None = None
-) -> float:
+    model: Layer,
+    mu: Measure,
+    *,
+    margin: float,
+    queries: Measure | None = None,
+    seconds: float = 300.0,
+    gibibytes: float = 4.0,
+) -> Any:
     """Return log L, a Lipschitz constant for tokens that stay within `margin` of `mu`'s. Proven.
 
     Take two clouds x' and x'' with the weights and positions of `mu`, in which token i lies within
@@ -19,20 +53,26 @@ def log_local_lipschitz(
     each has its own position and they are compared position by position. Otherwise L is a
     constant for this token-by-token distance only.
 
-    Each layer is bounded on balls about its own unperturbed tokens. The balls grow with depth, so
-    the certificate is informative for a few layers. The result is this project's own.
+    L is the least of three certificates, all this project's own. Two keep every linear map exact
+    and bound only the curvature. They are nearly attained at small margins, at any depth, and say
+    nothing past some margin. They take n · d up to about 6,000. The third multiplies the layers'
+    norms, which is quick, but informative for a layer or two only.
 
     Args:
-        model: Any composition of this library's layers, with or without masks.
+        model: Any composition of this library's layers.
         mu: The cloud, of at most 32,768 tokens.
         margin: How far each token may move. At 0, L bounds the derivative at `mu`.
         queries: For cross-attention, queries that stay fixed while the context moves.
+        seconds: Skip a method that would take longer on two cores. The estimate depends on shapes
+            alone. If only the product of norms is left, a warning gives the cost.
+        gibibytes: Likewise for memory.
 
     Returns:
-        The natural logarithm.
+        The natural logarithm: a float, or under `jit`, `vmap` and `grad` an array. It is `inf` if
+        no method gives a bound.
 
     Raises:
-        NotCovered: For a position encoding, a gated MLP or a layer of your own.
+        NotCovered: For a layer of your own, or if no method that covers the model is affordable.
 
     Examples:
         >>> import math
@@ -42,5 +82,281 @@ def log_local_lipschitz(
         >>> round(math.exp(log_local_lipschitz(running_mean, mu, margin=0.1)), 6)
         1.5
     """
-    margin = read_number(margin, "margin")
-    return log_norm_product(model, mu, margin, queries)
+    margin, limit = read_number(margin, "margin"), _limit(seconds, gibibytes)
+    prices = _prices(model, mu, queries)
+    methods: list[_Method] = []
+    price = prices.quadratic(1)
+    if is_concrete(margin) and margin == 0:
+        price = prices.slopes()
+        methods += [_at_the_centre] * price.within(limit)
+    elif price.within(limit):
+        boldness = (3.0, 0.8, 0.25) if prices.quadratic(3).within(_extra(limit)) else (0.8,)
+        methods.append(functools.partial(_by_quadratic_form, boldness))
+    if all(map(_duhamel.covers, walk.leaves(model))) and prices.duhamel().within(_extra(limit)):
+        methods.append(_by_duhamel)
+    return _least(methods, log_norm_product, price.refusal(limit), model, mu, margin, queries)
+
+
+def output_distance(
+    model: Layer,
+    mu: Measure,
+    *,
+    margin: Any,
+    metric: Metric = "winf",
+    freeze: Sequence[int] | None = None,
+    queries: Measure | None = None,
+    radius: float = math.inf,
+    seconds: float = 300.0,
+    gibibytes: float = 4.0,
+) -> Any:
+    """Bound W1 between the output at `mu` and at any measure within `margin` of it. Proven.
+
+    Under "winf" the bound is the most that the Jacobian can do, plus a bound on the remainder from
+    one ellipsoid for each token. It holds for the mean distance of each output token from its own
+    place, and so also position by position. `probes.attack` finds the matching lower bound.
+
+    Under "w1" a sliver of mass can go any distance, so only `log_lipschitz` applies. That is finite
+    on a ball, or if a norm comes before every attention, and it is seldom tight.
+
+    Args:
+        model: Any composition of this library's layers.
+        mu: The cloud.
+        margin: The distance, or a vector of distances, which then share most of the work.
+        metric: Under "winf" each token moves by at most `margin`, and keeps its weight. Under "w1"
+            mass may move, split, appear and vanish in any way that costs at most `margin`.
+        freeze: Indices of atoms that do not move.
+        queries: For cross-attention, queries that stay fixed while the context moves.
+        radius: Under "w1", a ball about the origin that holds both measures.
+        seconds: As in `log_local_lipschitz`.
+        gibibytes: Likewise.
+
+    Returns:
+        The distance, in the shape of `margin`; `inf` if nothing is known.
+
+    Raises:
+        NotCovered: For a layer of your own, or if no method that covers the model is affordable.
+
+    Examples:
+        >>> from measureformer.core import Linear
+        >>> round(output_distance(Linear([[3.0]]), Measure([0.0, 1.0]), margin=0.1, freeze=[0]), 6)
+        0.15
+    """
+    require_choice(metric, "metric", ("winf", "w1"))
+    limit, prices = _limit(seconds, gibibytes), _prices(model, mu, queries)
+    margins, free = _margins(margin), unfrozen(mu, freeze)
+    if metric == "w1":
+        with _computing():
+            found = _scaled(margins, _log_w1_constant(model, mu, queries, radius))
+    else:
+        passes, methods = len(margins), []
+        exact = prices.ellipsoids(passes, exact=True).within(limit)
+        price = prices.ellipsoids(passes, exact=exact)
+        if price.within(limit):
+            whole = exact and prices.jacobian().within(Price(seconds - price.seconds, gibibytes))
+            methods.append(functools.partial(_by_ellipsoids, free, exact, whole))
+        fallback = functools.partial(_by_norm_product, free)
+        found = _least(methods, fallback, price.refusal(limit), model, mu, margins, queries)
+    return found if np.ndim(margin) else _number(found[0])
+
+
+def certified_margin(
+    model: Layer,
+    mu: Measure,
+    *,
+    metric: Metric = "winf",
+    freeze: Sequence[int] | None = None,
+    radius: float = math.inf,
+    seconds: float = 300.0,
+    gibibytes: float = 4.0,
+) -> Any:
+    """Return a distance from `mu` within which a classifier keeps its label. Proven.
+
+    A classifier holds its logits in row 0 of its output, as one that ends in `Pool` and a head
+    does. `probes.flip` finds the matching upper bound: a move that does change the label.
+
+    Args:
+        model: Any composition of this library's layers.
+        mu: The cloud.
+        metric: As in `output_distance`. Under "w1" the logits must come from a `Pool`.
+        freeze: Indices of atoms that do not move.
+        radius: Under "w1", a ball about the origin that holds both measures.
+        seconds: As in `log_local_lipschitz`. With more time, a tighter method may be taken.
+        gibibytes: Likewise.
+
+    Returns:
+        The margin; 0 at a tie, or if nothing is known.
+
+    Raises:
+        NotCovered: For a layer of your own, or if the certificate is not affordable.
+
+    Examples:
+        >>> from measureformer.core import Linear, Pool, Transformer
+        >>> sign_of_mean = Transformer(Pool(), Linear([[1.0, -1.0]]))
+        >>> round(certified_margin(sign_of_mean, Measure([1.0, 3.0])), 4)
+        2.0
+    """
+    require_choice(metric, "metric", ("winf", "w1"))
+    limit, prices, free = _limit(seconds, gibibytes), _prices(model, mu), unfrozen(mu, freeze)
+    exact = prices.ellipsoids(3, exact=True).within(limit)
+    price = prices.ellipsoids(3 * (metric == "winf"), exact=exact and metric == "winf")
+    if not price.within(limit):
+        raise NotCovered(price.refusal(limit))
+    with _computing():
+        graph = Graph.of(model, mu, keep_first=True)
+        xp = library(graph.weights)
+        if metric == "winf":
+            passes = max(k for k in range(3, 31) if prices.ellipsoids(k, exact=exact).within(limit))
+            rtol = 1e-6 if prices.ellipsoids(1, exact=False).seconds < 0.05 else 0.01
+            found = largest_margin(graph, graph.moving(free), exact=exact, passes=passes, rtol=rtol)
+        else:
+            # Unless the output is a point mass, W1 does not hold row 0 in place.
+            gap = logit_gaps(graph)[0].min() * graph.output.is_pooled / math.sqrt(2)
+            found = gap * xp.exp(-_log_w1_constant(model, mu, None, radius))
+        return _number(xp.where(found > 0, found, 0))
+
+
+def _limit(seconds: float, gibibytes: float) -> Price:
+    limits = {"seconds": seconds, "gibibytes": gibibytes}
+    return Price(*(as_number(value, name, infinite=True) for name, value in limits.items()))
+
+
+def _extra(limit: Price) -> Price:
+    return limit._replace(seconds=limit.seconds * _EXTRA)
+
+
+def _prices(model: Layer, mu: Measure, queries: Measure | None = None) -> Prices:
+    require_rules(model)
+    require_measure(mu)
+    require_measure(mu if queries is None else queries, "queries")
+    return Prices(model, max(len(cloud.points) for cloud in (mu, queries) if cloud is not None))
+
+
+def _margins(margin: Any) -> Array:
+    if np.ndim(margin) > 1 or not np.size(margin):
+        raise ValueError(f"margin must be a number or a vector, but has shape {np.shape(margin)}.")
+    margins = [read_number(one, "margin") for one in (margin if np.ndim(margin) else [margin])]
+    return library_for(margins).asarray(margins)
+
+
+@contextlib.contextmanager
+def _computing() -> Iterator[None]:
+    with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+        yield
+
+
+def _number(value: Array) -> Any:
+    return float(value) if is_concrete(value) and not np.ndim(value) else value
+
+
+def _least(tight: list[_Method], fallback: _Method, refusal: str, *arguments: Any) -> Any:
+    """Run the tight methods and the product of norms, which covers fewer layers."""
+
+    def or_nothing(*arguments: Any) -> Array:
+        try:
+            return fallback(*arguments)
+        except NotCovered as reason:
+            if not tight:
+                raise NotCovered(f"{refusal} Without it: {reason}") from None
+            return library_for(arguments).full(np.shape(arguments[2]), math.inf)
+
+    model, _, _, queries = arguments
+    ignores_context = queries is not None and not walk.readers(model)
+    with _computing():
+        found = least([or_nothing, *tight * (not ignores_context)], *arguments)
+    if not tight:
+        warnings.warn(f"Only the product of norms was used. {refusal}", stacklevel=3)
+    return _number(found)
+
+
+def _at_the_centre(model: Layer, mu: Measure, margin: Array, queries: Measure | None) -> Array:
+    graph = Graph.of(model, mu, queries)
+    xp, slope = library(graph.weights), graph.by_columns(graph.slopes).max() * graph.rounding
+    return xp.where(graph.is_smooth, xp.log(slope), xp.inf)
+
+
+def _by_quadratic_form(
+    boldness: Sequence[float], model: Layer, mu: Measure, margin: Array, queries: Measure | None
+) -> Array:
+    graph = Graph.of(model, mu, queries, traced=margin)
+    return library(graph.weights).log(QuadraticForms(graph).lipschitz(margin, boldness))
+
+
+def _by_duhamel(model: Layer, mu: Measure, margin: Array, queries: Measure | None) -> Array:
+    graph = Graph.of(model, mu, queries, traced=margin)
+    return library(graph.weights).log(_duhamel.lipschitz(graph, margin * graph.moving()))
+
+
+def _by_ellipsoids(
+    free: np.ndarray,
+    exact: bool,
+    whole: bool,
+    model: Layer,
+    mu: Measure,
+    margins: Array,
+    queries: Measure | None,
+) -> Array:
+    graph = Graph.of(model, mu, queries, traced=margins)
+    xp, moving, weights = library(graph.weights), graph.moving(free), graph.output_weights
+    ellipsoids = Ellipsoids(graph, moving, exact=exact)
+
+    def mean_radius(shapes: Array) -> Array:
+        return weights @ longest_axes(shapes)
+
+    slope = mean_radius(ellipsoids.linear_at(graph.output)) if exact else 0.0
+    if whole:
+        blocks = graph.jacobian() * (moving[:, None] * weights[None])[:, :, None, None]
+        slope = xp.minimum(slope, block_norm(blocks.swapaxes(0, 1)[None])[0])
+
+    def distance(margin: Array) -> Array:
+        return margin * slope + mean_radius(ellipsoids.run(margin[0], {})[1])
+
+    found = in_blocks(distance, xp.asarray(margins), size=1) * graph.rounding
+    return xp.where(margins == 0, 0, found)
+
+
+def _by_norm_product(
+    free: np.ndarray, model: Layer, mu: Measure, margins: Array, queries: Measure | None
+) -> Array:
+    xp = library_for(model, mu, margins, queries)
+    weights = xp.exp(xp.asarray(mu.log_weights, float))
+
+    def distance(margin: Array) -> Array:
+        return _scaled(margin, log_norm_product(model, mu, margin[0], queries))
+
+    return in_blocks(distance, xp.asarray(margins), size=1) * (weights @ free / weights.sum())
+
+
+def _log_w1_constant(model: Layer, mu: Measure, queries: Measure | None, radius: float) -> Array:
+    """Return log L for all measures on the ball, or inf where the model has no such constant."""
+    radius = read_number(radius, "radius", infinite=True)
+    xp = library_for(model, mu, queries, radius)
+
+    def reach(cloud: Measure) -> Array:
+        lengths = root((xp.asarray(cloud.points, float) ** 2).sum(1))
+        return xp.where(xp.asarray(cloud.log_weights) == -math.inf, 0, lengths).max()
+
+    if xp is np and not reach(mu) <= radius * (1 + 1e-6):
+        raise ValueError(
+            f"radius is {radius:.6g}, and the atoms reach {reach(mu):.6g} from the origin; "
+            "pass a radius that holds them all."
+        )
+    if walk.reads_positions(model):
+        return xp.asarray(math.inf)
+    side: dict[str, Any] = (
+        {} if queries is None else {"side": "context", "query_radius": reach(queries)}
+    )
+    try:
+        return xp.asarray(log_lipschitz(model, radius=xp.maximum(radius, reach(mu)), **side))
+    except NotCovered:
+        return xp.asarray(math.inf)
+
+
+def _scaled(margins: Array, log_constant: Array) -> Array:
+    """Return margin · L, which is 0 at a margin of 0 whatever L is."""
+    xp = library(margins, log_constant)
+    known = xp.exp(xp.where(log_constant < math.inf, log_constant, 0))
+    return xp.where(
+        margins == 0,
+        0,
+        xp.where((log_constant < math.inf) & (margins > 0), margins * known, xp.inf),
+    )

@@ -18,6 +18,7 @@ from measureformer.core._measure import Measure, mix, stack
 from measureformer.core._measure import have_same_weights as have_same_weights
 from measureformer.core._measure import moved as moved
 from measureformer.core._measure import require_measure as require_measure
+from measureformer.core._measure import unfrozen as unfrozen
 from measureformer.core._pointwise import MLP, Linear, Norm
 from measureformer.core._pointwise import Pointwise as Pointwise
 from measureformer.core._pointwise import as_weight as as_weight

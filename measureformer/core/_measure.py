@@ -160,6 +160,23 @@ class Measure(Frozen, tag="measure"):
         return jax.lax.stop_gradient(self.points[jnp.argmax(self.log_weights)][None])
 
 
+def unfrozen(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
+    """Say which rows `freeze` leaves free, whatever they weigh."""
+    if not is_concrete(freeze):
+        raise TypeError("freeze cannot be traced; pass a list of integers, static under jit.")
+    if freeze is not None and not np.iterable(freeze):
+        raise TypeError(f"freeze must list indices of atoms; for one, pass freeze=[{freeze}].")
+    n, frozen = len(mu.points), np.asarray([] if freeze is None else list(freeze))
+    free = np.ones(n, bool)
+    if frozen.size:
+        if frozen.dtype.kind not in "iu" or frozen.min() < -n or frozen.max() >= n:
+            raise ValueError(f"freeze must list indices of atoms, 0 to {n - 1}, but got {freeze}.")
+        free[frozen] = False
+    if not (free & (np.asarray(mu.log_weights) > -np.inf if is_concrete(mu) else True)).any():
+        raise ValueError("Every atom with mass is frozen; leave at least one free to move.")
+    return free
+
+
 @keeps_float64
 def stack(measures: Sequence[Measure]) -> Measure:
     """Pad measures to one length and stack them along a new first axis, for `jax.vmap`.

@@ -1,0 +1,96 @@
+"""The largest margin at which the ellipsoids prove that a classifier keeps its label."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from measureformer.bounds._arrays import Array, length, library, repeat, tiny
+from measureformer.bounds._ellipsoids import Ellipsoids, Stage
+from measureformer.bounds._graph import Graph
+
+
+def logit_gaps(graph: Graph) -> tuple[Array, Array]:
+    """Return the label's lead over each rival, less rounding, and that lead's gradient in row 0."""
+    logits = graph.output.tokens.points[0]
+    xp, classes = library(logits), len(logits)
+    if classes < 2:
+        raise ValueError(
+            "A classifier holds two or more logits in row 0 of its output, but this model gives "
+            "one number. End it with a head, such as mf.Linear.init(key, dim=d, out_dim=2)."
+        )
+    eye, label = xp.eye(classes, dtype=logits.dtype), logits.argmax()
+    contrasts = eye[label][None] - eye[(label + xp.arange(1, classes)) % classes]
+    return contrasts @ logits - (graph.rounding - 1) * 2 * abs(logits).max(), contrasts
+
+
+class _Search(NamedTuple):
+    proven: Array
+    failed: Array
+    trial: Array
+
+
+def largest_margin(graph: Graph, moving: Array, *, exact: bool, passes: int, rtol: float) -> Array:
+    """Search for the margin in at most so many passes. Only one that has passed is returned."""
+    xp, (gaps, contrasts) = library(moving), logit_gaps(graph)
+    first_row = xp.arange(graph.output.shape[0]) == 0
+    gradients = dict(graph.pull(first_row[:, None, None] * contrasts[None]))
+    slopes = moving @ length(gradients[graph.input]) * graph.rounding
+    ellipsoids = Ellipsoids(graph, moving, exact=exact)
+
+    def excess(margin: Array) -> tuple[Array, list[Stage]]:
+        """The largest share of a gap that a move could use up, less 1."""
+        stages, _ = ellipsoids.run(margin, gradients)
+        remainder = sum(stage.charges for stage in stages) * graph.rounding
+        return ((margin * slopes + remainder) / gaps).max() - 1, stages
+
+    def step(search: _Search) -> _Search:
+        over, stages = excess(search.trial)
+        proven = xp.where(over < 0, search.trial, search.proven)
+        failed = xp.where(over < 0, search.failed, search.trial)
+        guess = _forecast(stages, search.trial, slopes, gaps, proven, failed)
+        # A forecast is off by more the further it reaches, and it is better to fall short.
+        guess = guess * xp.exp(-0.05 * abs(xp.log(guess / search.trial)) - rtol / 4)
+        middle = xp.sqrt(xp.where(proven > 0, proven, failed / 256)) * xp.sqrt(failed)
+        # After two failures in a row, or a wild one, the forecast is not to be trusted.
+        trusted = (over < 10) & (proven * (1 - rtol) <= guess) & (guess < failed)
+        trusted &= (over < 0) | (xp.log(failed / guess) < xp.log(failed / proven) * 0.9)
+        return _Search(proven, failed, xp.where(trusted, guess, middle))
+
+    def solve(*_: object) -> Array:
+        linear = xp.clip((gaps / (slopes + tiny(slopes))).min(), 0, tiny(slopes) ** -0.25)
+        search = _Search(0 * linear, linear, 1e-4 * linear)
+        return repeat(step, search, passes, lambda s: ~(s.trial > s.proven * (1 + rtol))).proven
+
+    if xp is np:
+        margin = solve()
+    else:  # The derivative is that of the root, by the implicit function theorem.
+        margin = jax.lax.custom_root(
+            lambda margin: excess(margin)[0], 0 * gaps[0], solve, lambda g, y: y / g(1 + 0 * y)
+        )
+    return xp.where((gaps > 0).all(), margin, 0)
+
+
+def _forecast(
+    stages: list[Stage], margin: Array, slopes: Array, gaps: Array, low: Array, high: Array
+) -> Array:
+    """Guess the largest margin from one pass, as if each remainder grew with its input's square."""
+    xp = library(margin)
+
+    def fits(ratios: Array) -> Array:
+        used, lossy = ratios[:, None] * (margin * slopes)[None], ratios
+        for stage, following in zip(stages, [*stages[1:], None], strict=False):
+            size = (stage.lossy * lossy + stage.exact * ratios) / (stage.lossy + stage.exact)
+            used = used + size[:, None] ** 2 * stage.charges[None]
+            if following is not None:
+                fresh = xp.minimum(stage.error / following.lossy, 1)
+                lossy = (1 - fresh) * lossy + fresh * size**2
+        return (used < gaps[None]).all(1)
+
+    def narrow(ends: Array) -> Array:
+        grid = xp.linspace(ends[0], ends[1], 65)
+        count = xp.clip(fits(xp.exp(grid)).sum(), 1, 64)
+        return xp.stack([grid[count - 1], grid[count]])
+
+    ends = xp.log(xp.stack([xp.where(low > 0, low, 1e-6 * high), high]) / margin)
+    return margin * xp.exp(repeat(narrow, ends, 5)[0])
