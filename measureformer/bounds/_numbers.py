@@ -145,6 +145,20 @@ def norm(vectors: Array) -> Array:
     return unit * sqrt((scaled * scaled).sum(axis=-1))
 
 
+def one_by_one(factorise: Callable[[Array], Any], matrices: Array) -> Any:
+    """Factorise each matrix of a stack, as constants. Under `vmap` too, a CPU takes them in turn.
+
+    There jaxlib spreads a batch over XLA's threads and waits for them. When as many batches run at
+    once as there are threads, they wait for ever.
+    """
+    if library(matrices) is np or jax.default_backend() != "cpu":
+        return factorise(constant(matrices))
+    each = jax.custom_batching.sequential_vmap(lambda matrix: factorise(matrix))
+    for _ in matrices.shape[2:]:
+        each = jax.vmap(each)
+    return each(constant(matrices))
+
+
 def top_eigenvalue(matrices: Array) -> Array:
     """Return the largest eigenvalue of each symmetric matrix, or inf if it is not finite."""
     xp = library(matrices)
@@ -152,7 +166,7 @@ def top_eigenvalue(matrices: Array) -> Array:
         return np.linalg.eigvalsh(matrices)[..., -1]
     finite = xp.isfinite(matrices).all(axis=(-2, -1))
     matrices = xp.where(finite[..., None, None], matrices, 0.0)
-    values, vectors = xp.linalg.eigh(constant(matrices))
+    values, vectors = one_by_one(xp.linalg.eigh, matrices)
     top = vectors[..., -1:]
     return xp.where(finite, _with_slopes(values[..., -1], top * top.mT, matrices), np.inf)
 
@@ -164,7 +178,7 @@ def spectral_norm(matrices: Array) -> Array:
     scaled = constant(wide) / (unit + (unit == 0))[..., None, None]
     if library(wide) is np:
         return unit * np.sqrt(top_eigenvalue(scaled @ scaled.mT))
-    values, vectors = jnp.linalg.eigh(scaled @ scaled.mT, symmetrize_input=False)
+    values, vectors = one_by_one(jnp.linalg.eigh, scaled @ scaled.mT)
     size, left = jnp.sqrt(values[..., -1]), vectors[..., -1:]
     slopes = (
         left * (left * scaled).sum(axis=-2, keepdims=True) / jnp.maximum(size, 1)[..., None, None]
@@ -182,7 +196,7 @@ def metric_factor(matrices: Array) -> Array:
     if library(matrices) is np:
         return np.linalg.qr(matrices, mode="r")
     # QR has no derivative at a deficient rank. With Q held still, RᵀR has that of MᵀM at any rank.
-    return jnp.linalg.qr(constant(matrices)).Q.mT @ matrices
+    return one_by_one(jnp.linalg.qr, matrices).Q.mT @ matrices
 
 
 def as_array(values: Any, name: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -184,6 +185,15 @@ def test_the_other_exponents_are_traced_too(options):
         return bounds.holder_exponent(layer, beta=2.0, **options)
 
     assert_just_above(-jax.jit(exponent)(one_head(0.7)), -exponent(one_head(0.7)))
+
+
+def test_no_factorisation_is_batched_on_a_cpu():
+    # Two batches at once can deadlock a machine of two cores.
+    (model, mu), sizes = draw("local", 0), np.array([0.1, 0.2])
+    sweep = jax.vmap(jax.grad(lambda size: BOUNDS["local"](model[0], mu, size)))
+    calls = [x for x in jax.jit(sweep).lower(sizes).as_text().splitlines() if "@lapack" in x]
+    assert calls or jax.default_backend() != "cpu"
+    assert not any(re.search(r"tensor<\d+x\d+x\d+x", call) for call in calls)
 
 
 def test_products_are_taken_at_full_precision():
