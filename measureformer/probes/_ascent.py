@@ -252,7 +252,7 @@ def _heading(arena: Arena, free: tuple[Any, ...], slopes: tuple[Any, ...]) -> tu
     portions = costs / jnp.where(spent > 0, spent, 1)
     rate = jnp.maximum(portions @ rates, rates.max() / 4)
     scale = jnp.where(spent > 0, portions @ portions, 1) / jnp.where(rate > 0, rate, 1)
-    return scale * pull, scale * gain, 0.5 * lengths(trips)[:, None] * normalised(turn)
+    return scale * pull, scale * gain, 0.12 * lengths(trips)[:, None] * normalised(turn)
 
 
 def _paired(points: Any, weights: Any, image: Measure, potential: Any) -> tuple[jax.Array, Any]:

@@ -151,11 +151,11 @@ def attack(
         return furthest(search, float(margin))
 
 
-def furthest(search: Search, margin: float) -> Attack:
-    """Run a search at one margin."""
+def furthest(search: Search, margin: float, *, fresh: bool = True) -> Attack:
+    """Run a search at one margin. Unless it is `fresh`, it only improves on earlier moves."""
     if margin == 0:
         return _standstill(search)
-    distance, found = search.furthest(margin)
+    distance, found = search.furthest(margin, fresh=fresh)
     return _attack(search, found, distance)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from measureformer._base import is_concrete
 from measureformer.core import Cloud, Layer, Measure
-from measureformer.probes._maps import Map
+from measureformer.probes._maps import Map, precise, with_dtype
 
 USE_SLOPE = "or use probes.slope, the same search for particle moves, which JAX can trace"
 USE_BOUNDS = "or use probes.slope or bounds.output_distance, which JAX can trace"
@@ -28,8 +28,9 @@ def require_host(name: str, *values: Any, instead: str = "") -> None:
 def require_host_map(name: str, f: Map, mu: Measure, *values: Any, instead: str = "") -> None:
     """`require_host`, which also looks at what `f` closes over."""
     require_host(name, f, mu, values, instead=instead)
-    if holds_tracers(f, mu):
-        raise _traced(name, instead)
+    with precise():
+        if holds_tracers(f, with_dtype(mu, np.float64)):
+            raise _traced(name, instead)
 
 
 def _traced(name: str, instead: str) -> TypeError:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from measureformer import kernels
 from measureformer._base import is_concrete, program_text
@@ -86,7 +85,8 @@ def as_pytree(f: Map) -> Map:
 def is_argument(f: Map) -> bool:
     """Whether a compiled function can take `f` as it is. A Partial may hold what is no array."""
     if isinstance(f, jax.tree_util.Partial):
-        return all(isinstance(leaf, ArrayLike) for leaf in jax.tree.leaves(f))
+        arrays = jax.Array | np.ndarray | np.number | int | float
+        return all(isinstance(leaf, arrays) for leaf in jax.tree.leaves(f))
     return isinstance(f, Layer)
 
 

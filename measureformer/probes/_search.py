@@ -75,15 +75,15 @@ class Search:
         self.matches = not flip and len(outputs) <= _DENSE and not (apart and metric == "winf")
         self.leaders: list[Climb] = []
 
-    def furthest(self, margin: float) -> tuple[float, Found]:
+    def furthest(self, margin: float, *, fresh: bool) -> tuple[float, Found]:
         """Return the move found within `margin` that moves the output most, and by how much."""
-        leaders = self.explore(margin)
+        leaders = self.explore(margin, fresh=fresh)
         ranked = [self._judged(leader, margin) for leader in leaders[:1]]
         distance = ranked[0][0]
         # A score pairs each output with its namesake. That bounds W1 from above, so if the two
         # agree, no better score is needed.
         if abs(distance - leaders[0].score) > 0.01 * distance:
-            if self.matches and self.differentiable and distance > 0:
+            if fresh and self.matches and self.differentiable and distance > 0:
                 starts = [leader.plan for leader in leaders[:2]] + list(self._together(2))
                 starts += self._spread_out(self.restarts // 4)
                 leaders = leaders + self._race(starts, margin, 0.05 * distance)
@@ -127,10 +127,36 @@ class Search:
         """Give every start a few long steps, the better ones more, and the best a fine finish."""
         climbs = self._climb(starts, margin, Schedule(7, 4.0, 1.0), temperature)
         better, best = max(2, len(starts) // 4), max(1, len(starts) // 16)
-        for count, schedule in (better, Schedule(16, 2.0, 0.2)), (best, Schedule(40, 0.7, 0.02)):
+
+        def advance(count: int, schedule: Schedule) -> None:
             plans = [found.plan for found in climbs[:count]]
             climbs[:count] = self._climb(plans, margin, schedule, temperature)
-        return climbs[: better + 1]
+
+        advance(better, Schedule(16, 2.0, 0.2))
+        vary = self._other_slivers if self.slivers else self._reversals
+        if self.slivers or self.label is None:
+            variants = vary(climbs[0].plan, len(starts) // 4)
+            climbs += self._climb(variants, margin, Schedule(12, 2.0, 0.2), temperature)
+            climbs.sort(key=lambda found: -found.score)
+        advance(best, Schedule(40, 0.7, 0.02))
+        return _best_first(climbs)[: better + 1]
+
+    def _reversals(self, plan: Plan, count: int) -> list[Plan]:
+        """Reverse all of a move, which a linear map could not tell from it, and parts of it."""
+        shares = np.r_[1, self.rng.uniform(0.1, 0.5, count)]
+        flips = self.rng.random((len(shares), len(self.movable))) < shares[:, None]
+        return [plan._replace(shifts=np.where(f[:, None], -1, 1) * plan.shifts) for f in flips]
+
+    def _other_slivers(self, plan: Plan, count: int) -> list[Plan]:
+        """Keep the slivers' ends, and draw their sources anew: no gradient can change a source."""
+        points, plans = self.cloud.points, []
+        ends = points[plan.sources] + plan.trips
+        for _ in range(count + 1):
+            gaps = np.linalg.norm(ends[:, None] - points[self.tokens][None], axis=2)
+            ranks = np.minimum(self.rng.geometric(0.6, self.slivers), len(self.tokens)) - 1
+            sources = self.tokens[np.argsort(gaps)[np.arange(self.slivers), ranks]]
+            plans.append(plan._replace(sources=sources, trips=ends - points[sources]))
+        return plans
 
     def _climb(
         self, plans: list[Plan], margin: float, schedule: Schedule, temperature: float = 0.0
@@ -201,7 +227,7 @@ class Search:
         """Try many destinations with one sliver each, and then the best of them together."""
         still, shares = np.zeros_like(self.cloud.points), np.eye(self.slivers)[0]
         plans = [self._plan(still)._replace(shares=shares) for _ in range(4 * count)]
-        plans = [found.plan for found in self._climb(plans, margin, Schedule(1, 1.0, 1.0))]
+        plans = [found.plan for found in self._climb(plans, margin, Schedule(3, 2.0, 1.0))]
         best = (plans * self.slivers)[: self.slivers]
         joint = plans[0]._replace(
             shares=np.full(self.slivers, 1 / self.slivers),

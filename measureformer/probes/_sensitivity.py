@@ -1,6 +1,7 @@
 """How far the output moves against how far the tokens do: attacks below, a certificate above."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -121,15 +122,17 @@ def sensitivity(
     if not seconds >= 0:
         raise ValueError(f"seconds must not be negative, but got {seconds}.")
     margins, probed = _margins(margins, mu), _with_queries(f, queries)
-    attacks: list[Attack] = []
     with precise():
         search = Search(
             key, probed, mu, metric=metric, radius=radius, freeze=freeze, restarts=restarts
         )
-        for margin in track(margins.tolist(), "attacks"):
-            # A move within one margin is within all that follow.
-            candidates = [furthest(search, margin), *attacks[-1:]]
-            attacks.append(max(candidates, key=lambda found: found.distance))
+        attacks = [furthest(search, margin) for margin in track(margins.tolist(), "attacks")]
+        if metric == "w1":
+            # The best places for slivers are narrow peaks, which a later margin may find first.
+            for k in reversed(range(len(margins) - 1)):
+                attacks[k] = _further(attacks[k], furthest(search, margins[k], fresh=False))
+    # A move within one margin is within all that follow.
+    attacks = list(itertools.accumulate(attacks, _further))
     options = {"metric": metric, "freeze": freeze, "queries": queries, "seconds": seconds}
     upper, reason = _certificate(f, mu, margins, radius=search.radius or math.inf, **options)
     return Sensitivity(
@@ -141,6 +144,10 @@ def sensitivity(
         reason=reason,
         attacks=tuple(attacks),
     )
+
+
+def _further(first: Attack, second: Attack) -> Attack:
+    return second if second.distance > first.distance else first
 
 
 def _certificate(
