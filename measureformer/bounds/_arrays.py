@@ -205,4 +205,6 @@ def _without_nan(bounds: list[Array]) -> Array:
 
 
 def _gated(is_open: Array, tangent: Array) -> Array:
-    return tangent if tangent.dtype == jax.dtypes.float0 else jnp.where(is_open, tangent, 0)
+    return (
+        tangent if jnp.result_type(tangent) == jax.dtypes.float0 else jnp.where(is_open, tangent, 0)
+    )

@@ -29,8 +29,7 @@ Metric = Literal["winf", "w1"]
 # Takes the model, the measure, the margin and the queries to a bound.
 _Method = Callable[[Layer, Measure, Array, Measure | None], Array]
 
-# A method that may add little gets this share of the time.
-_EXTRA = 1 / 20
+_EXTRA_SECONDS = 15.0  # for a method that may add little
 
 
 def log_local_lipschitz(
@@ -197,15 +196,15 @@ def certified_margin(
     """
     require_choice(metric, "metric", ("winf", "w1"))
     limit, prices, free = _limit(seconds, gibibytes), _prices(model, mu), unfrozen(mu, freeze)
-    exact = prices.ellipsoids(3, exact=True).within(limit)
-    price = prices.ellipsoids(3 * (metric == "winf"), exact=exact and metric == "winf")
+    exact = prices.ellipsoids(2, exact=True).within(limit)
+    price = prices.ellipsoids(2 * (metric == "winf"), exact=exact and metric == "winf")
     if not price.within(limit):
         raise NotCovered(price.refusal(limit))
     with _computing():
         graph = Graph.of(model, mu, keep_first=True)
         xp = library(graph.weights)
         if metric == "winf":
-            passes = max(k for k in range(3, 31) if prices.ellipsoids(k, exact=exact).within(limit))
+            passes = max(k for k in range(2, 41) if prices.ellipsoids(k, exact=exact).within(limit))
             rtol = 1e-6 if prices.ellipsoids(1, exact=False).seconds < 0.05 else 0.01
             found = largest_margin(graph, graph.moving(free), exact=exact, passes=passes, rtol=rtol)
         else:
@@ -221,7 +220,7 @@ def _limit(seconds: float, gibibytes: float) -> Price:
 
 
 def _extra(limit: Price) -> Price:
-    return limit._replace(seconds=limit.seconds * _EXTRA)
+    return limit._replace(seconds=min(limit.seconds, _EXTRA_SECONDS))
 
 
 def _prices(model: Layer, mu: Measure, queries: Measure | None = None) -> Prices:

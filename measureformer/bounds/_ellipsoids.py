@@ -120,7 +120,10 @@ class Ellipsoids:
             stages = [Stage(charges, exact, _size(lossy[last]), _size(pieces[0]))]
         if terms.get(last) and (others := rule.from_others(thickened(lossy[last]))) is not None:
             pieces.append(others)
-        del lossy
+        own = lossy[first]
+        if isinstance(rule, NormRule) and self._graph.done_with(node) and len(terms) == 1:
+            # Nothing else holds these sources, and a norm is cheaper to apply than its Jacobian.
+            return {_Source(enclose(*pieces, rule.push(rule.push(own).mT))): None}, stages
         result: _Terms = {_Source(enclose(*pieces)): None} if pieces else {}
         if terms.get(first) and (jacobian := rule.own_jacobian()) is not None:
             for source, matrix in terms[first].items():

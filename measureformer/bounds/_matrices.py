@@ -5,7 +5,6 @@ import numpy as np
 from measureformer.bounds._arrays import (
     Array,
     constant,
-    contract,
     in_blocks,
     length,
     library,
@@ -17,7 +16,7 @@ from measureformer.bounds._arrays import (
 
 # Past this order, confirming an estimate is several times cheaper than finding all eigenvalues.
 _LARGE = 1024
-_RANK, _ASCENTS = 8, 60
+_RANK, _ASCENTS, _MOMENTUM = 8, 60, 0.7
 
 
 def trace(matrices: Array) -> Array:
@@ -54,7 +53,9 @@ def enclose(*pieces: Array, metric: Array = None) -> Array:
 def thickened(ellipsoids: Array) -> Array:
     """Widen each ellipsoid by all that rounding may have taken from its thinnest axis."""
     width = slack(ellipsoids) * abs(trace(ellipsoids)) / ellipsoids.shape[-1] ** 0.5
-    return ellipsoids + width[:, None, None] * identities(ellipsoids, 1, ellipsoids.shape[-1])
+    widened = width[:, None, None] * identities(ellipsoids, 1, ellipsoids.shape[-1])
+    widened += ellipsoids
+    return widened
 
 
 def support(ellipsoids: Array, directions: Array) -> Array:
@@ -67,8 +68,7 @@ def eigenvalue_bound(matrices: Array, squarings: int) -> Array:
     """Bound the top eigenvalue of positive matrices by products alone: |S^p|^(1/p), p = 2^k."""
     bound = size = length(matrices, (-2, -1))
     for k in range(1, squarings + 1):
-        matrices = matrices / size[..., None, None]
-        matrices = matrices @ matrices
+        matrices = gram_blocks(matrices / size[..., None, None])
         size = length(matrices, (-2, -1))
         bound = bound * size ** (0.5**k)
     return bound
@@ -127,13 +127,15 @@ def _block_norm(blocks: Array) -> Array:
         found = found + slack(blocks) * found.mean(1, keepdims=True)
         return xp.repeat(found, rows.shape[2] // tokens, axis=1)[:, None]
 
-    def ascend(u: Array) -> Array:
-        images = u @ fixed
+    def ascend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        u, before = state
+        images = (u + _MOMENTUM * (u - before)) @ fixed
         pulls = images / sizes(images, m) @ fixed.mT
-        return pulls / sizes(pulls, n)
+        return pulls / sizes(pulls, n), u
 
-    start = np.random.default_rng(0).normal(size=(rank, n * dim))
-    u = repeat(ascend, xp.tile(xp.asarray(start, blocks.dtype)[None], (count, 1, 1)), _ASCENTS)
+    start = np.random.default_rng(0).normal(size=(n * dim, rank)).T
+    u = xp.tile(xp.asarray(start, blocks.dtype)[None], (count, 1, 1))
+    u, _ = repeat(ascend, (u, u), _ASCENTS)
     a = sizes(u @ fixed, m)
     b = sizes(u @ fixed / a @ fixed.mT, n)
     scaled = fixed / xp.sqrt(b.mT) / xp.sqrt(a)
@@ -146,7 +148,6 @@ def _block_norm(blocks: Array) -> Array:
 
 
 def gram_blocks(rows: Array) -> Array:
-    """Return Σ yᵀy over each token's rows `[n, r, d]`."""
-    if library(rows) is np and rows.shape[-1] >= 64:  # BLAS halves the work, but not for a batch
-        return np.stack([token.T @ token for token in rows])
-    return contract("nra,nrb->nab", rows, rows)
+    """Return Σ yᵀy over each token's rows `[..., r, d]`."""
+    # BLAS halves the work of a product with a transposed view, which pays unless it is tiny.
+    return rows.mT @ rows if rows.shape[-1] >= 16 else rows.mT.copy() @ rows

@@ -9,6 +9,9 @@ from measureformer.bounds._arrays import Array, length, library, repeat, tiny
 from measureformer.bounds._ellipsoids import Ellipsoids, Stage
 from measureformer.bounds._graph import Graph
 
+# A remainder that is a share ρ of the move is taken to exceed its quadratic part by this times ρ.
+_CUBIC = 4.0
+
 
 def logit_gaps(graph: Graph) -> tuple[Array, Array]:
     """Return the label's lead over each rival, less rounding, and that lead's gradient in row 0."""
@@ -28,10 +31,11 @@ class _Search(NamedTuple):
     proven: Array
     failed: Array
     trial: Array
+    spare: Array  # passes
 
 
 def largest_margin(graph: Graph, moving: Array, *, exact: bool, passes: int, rtol: float) -> Array:
-    """Search for the margin in at most so many passes. Only one that has passed is returned."""
+    """Search for the margin in about so many passes. Only one that has passed is returned."""
     xp, (gaps, contrasts) = library(moving), logit_gaps(graph)
     first_row = xp.arange(graph.output.shape[0]) == 0
     gradients = dict(graph.pull(first_row[:, None, None] * contrasts[None]))
@@ -50,23 +54,31 @@ def largest_margin(graph: Graph, moving: Array, *, exact: bool, passes: int, rto
         failed = xp.where(over < 0, search.failed, search.trial)
         guess = _forecast(stages, search.trial, slopes, gaps, proven, failed)
         # A forecast is off by more the further it reaches, and it is better to fall short.
-        guess = guess * xp.exp(-0.05 * abs(xp.log(guess / search.trial)) - rtol / 4)
+        guess = guess * xp.exp(-0.01 * abs(xp.log(guess / search.trial)) - rtol / 4)
         middle = xp.sqrt(xp.where(proven > 0, proven, failed / 256)) * xp.sqrt(failed)
-        # After two failures in a row, or a wild one, the forecast is not to be trusted.
+        # After a failure, a forecast that is wild or falls far short is worse than bisection.
         trusted = (over < 10) & (proven * (1 - rtol) <= guess) & (guess < failed)
-        trusted &= (over < 0) | (xp.log(failed / guess) < xp.log(failed / proven) * 0.9)
-        return _Search(proven, failed, xp.where(trusted, guess, middle))
+        trusted &= (over < 0) | (guess > middle)
+        # The search does not end on a failure, if another pass or two can help it.
+        spare = xp.where(over < 0, search.spare - 1, xp.maximum(search.spare - 1, 1))
+        return _Search(proven, failed, xp.where(trusted, guess, middle), spare)
+
+    def is_done(search: _Search) -> Array:
+        return (search.spare <= 0) | ~(search.trial > search.proven * (1 + rtol))
 
     def solve(*_: object) -> Array:
         linear = xp.clip((gaps / (slopes + tiny(slopes))).min(), 0, tiny(slopes) ** -0.25)
-        search = _Search(0 * linear, linear, 1e-4 * linear)
-        return repeat(step, search, passes, lambda s: ~(s.trial > s.proven * (1 + rtol))).proven
+        search = _Search(0 * linear, linear, 1e-4 * linear, xp.asarray(passes))
+        return repeat(step, search, passes + 2, is_done).proven
 
     if xp is np:
         margin = solve()
     else:  # The derivative is that of the root, by the implicit function theorem.
         margin = jax.lax.custom_root(
-            lambda margin: excess(margin)[0], 0 * gaps[0], solve, lambda g, y: y / g(1 + 0 * y)
+            lambda margin: excess(margin)[0],
+            0 * gaps[0],
+            solve,
+            lambda g, y: y / g(xp.ones_like(y)),
         )
     return xp.where((gaps > 0).all(), margin, 0)
 
@@ -74,17 +86,18 @@ def largest_margin(graph: Graph, moving: Array, *, exact: bool, passes: int, rto
 def _forecast(
     stages: list[Stage], margin: Array, slopes: Array, gaps: Array, low: Array, high: Array
 ) -> Array:
-    """Guess the largest margin from one pass, as if each remainder grew with its input's square."""
+    """Guess the largest margin from one pass, with a cubic in the place of each remainder."""
     xp = library(margin)
 
     def fits(ratios: Array) -> Array:
         used, lossy = ratios[:, None] * (margin * slopes)[None], ratios
-        for stage, following in zip(stages, [*stages[1:], None], strict=False):
+        for stage, following in zip(stages, [*stages[1:], *stages[-1:]], strict=True):
             size = (stage.lossy * lossy + stage.exact * ratios) / (stage.lossy + stage.exact)
-            used = used + size[:, None] ** 2 * stage.charges[None]
-            if following is not None:
-                fresh = xp.minimum(stage.error / following.lossy, 1)
-                lossy = (1 - fresh) * lossy + fresh * size**2
+            cubic = _CUBIC * stage.error / (following.lossy + following.exact)
+            error = size**2 * (1 + cubic * size) / (1 + cubic)
+            used = used + error[:, None] * stage.charges[None]
+            fresh = xp.minimum(stage.error / following.lossy, 1)
+            lossy = (1 - fresh) * lossy + fresh * error
         return (used < gaps[None]).all(1)
 
     def narrow(ends: Array) -> Array:

@@ -28,6 +28,7 @@ def probe(
     standardize: bool = False,
     max_tokens: int | None = None,
     layers: Annotated[tuple[int, ...] | None, arg(metavar="INT ...")] = None,
+    margin: float | None = None,
     seed: int = 0,
     out: Path = Path("reports/probe"),
     json: bool = False,
@@ -46,6 +47,7 @@ def probe(
         standardize: Give each column of each point file mean 0 and variance 1.
         max_tokens: Probe at most this many tokens of the text.
         layers: Probe only these blocks of a pretrained model, counted from 0.
+        margin: How far each token moves. By default, as far as the answer is known within 2 times.
         seed: Seeds everything random.
         out: The folder for report.json and report.html.
         json: Print the report as JSON, and nothing else.
@@ -57,6 +59,7 @@ def probe(
     from measureformer.io import read_text
 
     require_seed(seed, "--seed")
+    common = given(seed=seed, margin=margin)
     shape = given(depth=depth, heads=heads)
     reading = given(standardize=standardize, **dataclasses.asdict(tables))
     if model is not None:
@@ -68,7 +71,7 @@ def probe(
         refuse(given(queries=queries), "needs POINTS as its context")
         words = None if text is None else read_text(text)
         return inspection.probe_model(
-            model, text=words, image=image, max_tokens=max_tokens, layers=layers, seed=seed
+            model, text=words, image=image, max_tokens=max_tokens, layers=layers, **common
         )
 
     def on_points() -> mf.Report:
@@ -78,7 +81,7 @@ def probe(
         )
         layer = None if model is None else _read_layer(model)
         mu, eta = _read_points([points, queries], tables, standardize)
-        return inspection.probe(mu, queries=eta, model=layer, seed=seed, **shape)
+        return inspection.probe(mu, queries=eta, model=layer, **common, **shape)
 
     def run() -> mf.Report:
         if model is None or points is not None or _is_checkpoint(model):

@@ -1,8 +1,8 @@
 """The main job: from a model and its tokens to a report on how far its output can move.
 
 The files are the steps, in order. `_probe` takes the arguments, and `_tokens` chooses what is
-probed. `_whole` and `_blocks` measure, and return the records of `_findings`. `_layouts` writes
-those as JSON, `_claims` checks them, and `_page` shows them with the help of `_figures`.
+probed. `_answer`, `_whole` and `_blocks` measure, and return the records of `_findings`. `_layouts`
+writes those as JSON, `_claims` checks them, and `_lead` and `_page` show them with `_figures`.
 """
 
 from measureformer.inspection._blocks import chosen_blocks as chosen_blocks

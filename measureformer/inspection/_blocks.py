@@ -122,14 +122,11 @@ def _certificates(layer: Layer, mu: Measure, w1: Constant) -> dict[str, Bound]:
 def _local(layer: Layer, mu: Measure, w1: Constant) -> Bound:
     """The certificate for tokens that move no further than the witness's do."""
     margin = w1.reach(mu)
-    bound = Bound.prove(
-        lambda: bounds.log_local_lipschitz(layer, mu, margin=margin),
+    return Bound.prove(
+        lambda: bounds.log_local_lipschitz(layer, mu, margin=margin, seconds=2.0),
         {"particle": w1.ratio},
         extent=margin,
     )
-    if not bound.refusals:
-        return bound
-    return dataclasses.replace(bound, refusals=bounds.obstacles(layer) or bound.refusals)
 
 
 def _exponents(split: walk.Split) -> Exponents:

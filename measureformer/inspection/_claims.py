@@ -4,33 +4,55 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from measureformer.inspection._findings import BOUND_NAMES, METRICS, Block, Findings, Response
+from measureformer.inspection._findings import (
+    BOUND_NAMES,
+    METRICS,
+    Answer,
+    Block,
+    Findings,
+    Response,
+)
 from measureformer.inspection._tokens import TokenSet
-from measureformer.results import Claim, guarantee
+from measureformer.results import Claim, guarantee, self_check
 
 
 def claims(found: Findings) -> list[Claim]:
     """Return those on the whole model, then those on its blocks."""
     whole = [claim for response in found.responses for claim in _of_response(response)]
+    whole += _of_answer(found.answer) if found.answer else []
     return whole + (list(_of_blocks(found.tokens, found.blocks)) if found.blocks else [])
+
+
+def _of_answer(found: Answer) -> Iterator[Claim]:
+    for curve in filter(None, (found.each, found.budgets)):
+        moved = curve.lower > 0
+        with np.errstate(divide="ignore"):
+            share = (curve.lower[moved] / curve.upper[moved]).max(initial=0)
+        statement = f"No attack in {curve.metric} exceeds its certificate (witnessed / proven)."
+        yield self_check(guarantee(f"{curve.metric}-attacks-under-bound", statement, share))
+    if prediction := found.prediction:
+        share = prediction.proven and prediction.proven / (prediction.flip.margin or 1e-300)
+        statement = "No attack changes the label within its certified margin (proven / witnessed)."
+        yield self_check(guarantee("flip-beyond-certified-margin", statement, share))
 
 
 def _of_response(found: Response) -> Iterator[Claim]:
     role = found.role
     for metric, constant in found.constants.items():
         derivative = constant.witness.derivative
-        yield Claim.check(
+        claim = Claim.check(
             f"{role}-{metric}-confirmed",
             f"Exact transport confirms the {metric.upper()} derivative in the {role} "
             "(relative gap).",
             abs(constant.ratio - derivative) / (derivative or 1),
             high=0.01,
         )
+        yield self_check(claim)
     for kind, bound in found.bounds.items():
         if bound.share is not None:
             name = BOUND_NAMES[kind].lower()
             statement = f"No move of the {role} exceeds the {name} (witnessed / proven)."
-            yield guarantee(f"{role}-under-{kind}-bound", statement, bound.share)
+            yield self_check(guarantee(f"{role}-under-{kind}-bound", statement, bound.share))
 
 
 def _of_blocks(tokens: TokenSet, blocks: list[Block]) -> Iterator[Claim]:
@@ -53,4 +75,4 @@ def _of_blocks(tokens: TokenSet, blocks: list[Block]) -> Iterator[Claim]:
     parts = [part for block in blocks for part in (block.whole, block.sublayer)]
     if shares := [share for part in parts if (share := part.bounds["local"].share) is not None]:
         statement = "No witness exceeds its local certificate (the largest ratio of the two)."
-        yield guarantee("witness-below-certificate", statement, max(shares))
+        yield self_check(guarantee("witness-below-certificate", statement, max(shares)))

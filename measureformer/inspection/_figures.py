@@ -7,12 +7,30 @@ import numpy as np
 
 from measureformer import probes
 from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels
-from measureformer.inspection._findings import BOUND_NAMES, METRICS, Block, Response
+from measureformer.inspection._findings import BOUND_NAMES, METRICS, Answer, Block, Response
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MARKERS = {"particle": "o", "split": "s", "teleport": "^", "ghost": "D"}
+
+
+def band(answer: Answer) -> "Figure":
+    """Draw output distance against input distance, for moves of each token and for W1 budgets."""
+    curves = {"Each token moves": answer.each, "Any mass moves": answer.budgets}
+    figure, axes = panels(1 if answer.budgets is None else 2)
+    for ax, (title, curve) in zip(axes, curves.items(), strict=False):
+        assert curve is not None
+        curve.plot(ax).set_title(title)
+        ax.axvline(answer.margin, color=REFERENCE, linewidth=0.8)
+        if curve.metric == "w1":
+            ax.plot(
+                curve.margins,
+                curve.margins * curve.lower[0] / curve.margins[0],
+                ":",
+                color=REFERENCE,
+            )
+    return figure
 
 
 def worst_moves(found: Response) -> "Figure":

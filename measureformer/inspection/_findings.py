@@ -1,8 +1,10 @@
 """What an inspection finds. Tokens are numbered by their rows in the input as it was given."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Literal, Self
 
 import numpy as np
@@ -23,8 +25,52 @@ BOUND_NAMES = {
 ALPHA = 2.0  # of every class SG(α, β) in a report
 # Past this constant, rounding the tokens to float32 could move them by their own length.
 _LOG_VACUOUS = 24 * math.log(2)
+# A certificate this many times above its witness is true, but tells a reader little.
+LOOSE = 1e3
 # Below this exponent, halving the input's distance lowers the bound by less than 1%.
 VACUOUS_EXPONENT = 0.01
+
+
+@contextlib.contextmanager
+def affordable() -> Iterator[None]:
+    """A report sets its own budgets, so its reader need not hear that a method was skipped."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Only the product of norms")
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    """A classifier's label, the margin within which it provably stays, and a move that flips it."""
+
+    label: int
+    proven: float
+    refusal: str
+    flip: probes.Attack
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """How far the whole model's output can move.
+
+    Attributes:
+        tokens: Those that it holds for.
+        margin: The distance that the report speaks of first.
+        each: The band for moves of each token.
+        budgets: The band for W1 budgets, at the same margins.
+        prediction: Of a classifier.
+    """
+
+    tokens: TokenSet
+    margin: float
+    each: probes.Sensitivity
+    budgets: probes.Sensitivity | None
+    prediction: Prediction | None
+
+    @property
+    def index(self) -> int:
+        """The place of `margin` in the curves."""
+        return self.each.margins.tolist().index(self.margin)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +122,8 @@ class Bound:
     ) -> Self:
         """Compute a bound, or record its refusal."""
         try:
-            return cls(log_constant(), [], witnessed or {}, scope, extent)
+            with affordable():
+                return cls(log_constant(), [], witnessed or {}, scope, extent)
         except bounds.NotCovered as refusal:
             return cls(None, [str(refusal)], witnessed or {}, scope, extent)
 
@@ -177,10 +224,12 @@ class Findings:
 
     Attributes:
         tokens: The tokens, or in cross-attention the context.
+        answer: For the whole model, unless only its blocks were probed.
         responses: One for each input, if the model was probed as a whole.
         blocks: Those that were probed singly.
     """
 
     tokens: TokenSet
+    answer: Answer | None
     responses: list[Response]
     blocks: list[Block]

@@ -4,6 +4,7 @@ from typing import Any
 
 from measureformer.inspection._findings import (
     VACUOUS_EXPONENT,
+    Answer,
     Block,
     Bound,
     Constant,
@@ -18,7 +19,26 @@ def results(found: Findings) -> dict[str, Any]:
     """Return an entry for each input of the whole model, or for the text or picture, and blocks."""
     entries: dict[str, Any] = {response.role: _response(response) for response in found.responses}
     entries = entries or {"input": _input(found.tokens)}
+    entries |= {"sensitivity": _answer(found.answer)} if found.answer else {}
     return entries | ({"layers": list(map(_block, found.blocks))} if found.blocks else {})
+
+
+def _answer(found: Answer) -> dict[str, Any]:
+    prediction = found.prediction and {
+        "label": found.prediction.label,
+        "certified_margin": found.prediction.proven,
+        "flip_margin": found.prediction.flip.margin,
+    }
+    return {
+        "margin": found.margin,
+        "lower": found.each.lower[found.index],
+        "upper": found.each.upper[found.index],
+        "probed": len(found.tokens),
+        "subsample": found.tokens.subsample or None,
+        "winf": found.each,
+        "w1": found.budgets,
+        "prediction": prediction,
+    }
 
 
 def _input(tokens: TokenSet) -> dict[str, Any]:

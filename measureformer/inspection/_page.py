@@ -10,6 +10,7 @@ from measureformer.inspection import _figures as figures
 from measureformer.inspection._findings import (
     ALPHA,
     BOUND_NAMES,
+    LOOSE,
     METRICS,
     VACUOUS_EXPONENT,
     Block,
@@ -18,13 +19,15 @@ from measureformer.inspection._findings import (
     Findings,
     Response,
 )
+from measureformer.inspection._lead import lead
 from measureformer.inspection._tokens import TokenSet, one_line
 from measureformer.results import Section, Table, show, show_log
 
 
 def sections(found: Findings, config: dict[str, Any]) -> list[Section]:
-    """Lay out the page. Each input's summary comes before the details of any."""
-    page = [_summary(response, config) for response in found.responses]
+    """Lay out the page: the answer, each input's summary, and then the details."""
+    page = list(lead(found.answer, _subject(config))) if found.answer else []
+    page += map(_summary, found.responses)
     if "warning" in config:
         page.insert(1, Section("Caution", config["warning"]))
     for response in found.responses:
@@ -45,11 +48,20 @@ def sections(found: Findings, config: dict[str, Any]) -> list[Section]:
     return page
 
 
+def _subject(config: dict[str, Any]) -> str:
+    if config["model"] == "random":
+        return f"a random transformer (depth {config['depth']}, heads {config['heads']})"
+    return "your model" if config["model"] == "given" else config["model"]
+
+
 def _proven(bound: Bound) -> str:
-    return "not covered" if bound.log_constant is None else show_log(bound.log_constant)
+    if bound.log_constant is None:
+        return "not covered"
+    return show_log(bound.log_constant) + " (vacuous)" * bound.is_vacuous
 
 
-def _summary(found: Response, config: dict[str, Any]) -> Section:
+def _summary(found: Response) -> Section:
+    """Only rows that inform. Vacuous bounds and unresolved fits have their place further down."""
     role, tokens = found.role, found.tokens
     n, dim = tokens.whole.points.shape
     rows: list[list[Any]] = []
@@ -57,29 +69,20 @@ def _summary(found: Response, config: dict[str, Any]) -> Section:
         how = f"token {constant.token}" + ", after screening" * constant.witness.screened
         rows.append([f"Local constant in {metric.upper()}", constant.ratio, "witnessed", how])
     for kind, bound in found.bounds.items():
-        rows.append([BOUND_NAMES[kind], _proven(bound), "proven", bound.scope])
-    where = f"on SG({ALPHA:g}, {found.beta:.3g})"
-    rows.append(["Hölder exponent, at least", found.proven_exponent, "proven", where])
-    if found.holder is not None:
-        low, high = found.holder.interval
-        value, how = "not resolved", "the worst pairs found do not tell it from 0"
-        if low > 0:
-            value, how = show(found.holder.exponent), f"from {low:.2f} to {high:.2f}"
-        rows.append(["Hölder exponent", value, "fitted", how])
-    if found.sampling is not None:
-        low, high = found.sampling.interval
-        interval = f"95% interval {low:.2f} to {high:.2f}" if low <= high else "the error is 0"
-        rows.append(["Slope of error in sample size", found.sampling.exponent, "fitted", interval])
+        if not bound.is_vacuous and (bound.share or 0) >= 1 / LOOSE:
+            rows.append([BOUND_NAMES[kind], _proven(bound), "proven", bound.scope])
+    if (found.proven_exponent or 0) >= VACUOUS_EXPONENT:
+        where = f"on SG({ALPHA:g}, {found.beta:.3g})"
+        rows.append(["Hölder exponent, at least", found.proven_exponent, "proven", where])
+    if found.holder is not None and found.holder.interval[0] > 0:
+        how = "from {:.2f} to {:.2f}".format(*found.holder.interval)
+        rows.append(["Hölder exponent", found.holder.exponent, "fitted", how])
     if tokens.subsample:
         rows.append(["Tokens probed", len(tokens), "", tokens.subsample])
 
-    model = "your model"
-    if config["model"] == "random":
-        model = f"a random transformer (depth {config['depth']}, heads {config['heads']})"
     source = "drawn from a standard normal law" if tokens.law else "as given"
     text = (
-        f"If the {role} {'moves' if role == 'context' else 'move'} by a small distance, "
-        f"how far can the output of {model} move? Here some move of one token is stretched "
+        f"At the smallest distances, some move of one token is stretched "
         f"{show(found.constants['w1'].ratio)} times in W1. The cloud has {n:,} tokens of dimension "
         f"{dim}, {source}; they are counted from 0.\n\n"
         "A witnessed number comes from a real pair of measures, so the true constant is at least "
@@ -130,9 +133,11 @@ def _tails(found: Response) -> Section:
         found.notes.get("holder", ""),
     ]
     if found.proven_exponent is not None:
-        verdict = ", which is too small to be of use" if found.proven_exponent < 1e-3 else ""
+        verdict = ", which is vacuous" if found.proven_exponent < VACUOUS_EXPONENT else ""
         paragraphs[0] += f" Every γ below {found.proven_exponent:.3g} is proven{verdict}."
     if found.holder is not None:
+        if not found.holder.interval[0] > 0:
+            paragraphs.append("The fit is not resolved: the worst pairs do not tell it from 0.")
         paragraphs += found.holder.warnings
     text = "\n\n".join(paragraphs)
     return Section("Tails and the Hölder exponent", text, figure=figures.tails(found))
@@ -149,6 +154,10 @@ def _sampling(found: Response) -> Section:
         f"Two independent samples of size N from the {found.role} go through the model, and "
         f"their outputs are compared exactly. Expect a slope near {expected}."
     )
+    low, high = found.sampling.interval
+    if low <= high:
+        text += f" The fitted one is {found.sampling.exponent:.2f}, with a 95% interval"
+        text += f" from {low:.2f} to {high:.2f}."
     text = "\n\n".join([text, *found.sampling.warnings])
     return Section(title, text, figure=figures.rate(found.sampling))
 
@@ -263,9 +272,6 @@ def _sinks(tokens: TokenSet, blocks: list[Block]) -> Section:
 
 
 def _certificates(blocks: list[Block]) -> Section:
-    def marked(bound: Bound) -> str:
-        return _proven(bound) + " (vacuous)" * bound.is_vacuous
-
     text = (
         "Proven upper bounds on the attention sublayer's W1 constant, beside the witness. “Local” "
         "holds while no token moves further than the margin, which is the length of the witness's "
@@ -279,9 +285,9 @@ def _certificates(blocks: list[Block]) -> Section:
     rows = []
     for block in blocks:
         proven = block.sublayer.bounds
-        row = [block.index, block.sublayer.constants["w1"].ratio, marked(proven["local"])]
-        row += [proven["local"].extent, marked(proven["hull"]), marked(proven["ball"])]
-        rows.append([*row, marked(block.whole.bounds["local"])])
+        row = [block.index, block.sublayer.constants["w1"].ratio, _proven(proven["local"])]
+        row += [proven["local"].extent, _proven(proven["hull"]), _proven(proven["ball"])]
+        rows.append([*row, _proven(block.whole.bounds["local"])])
     table = Table(["layer", "witness", "local", "margin", "hull", "ball", "whole block"], rows)
     return Section("Certificates for the attention sublayer", text, table, summary=True)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from measureformer import io, probes, sampling
-from measureformer._base import require_sizes, stage, track
+from measureformer._base import require_positive, require_sizes, stage, track
 from measureformer.core import (
     MLP,
     Attention,
@@ -23,9 +23,10 @@ from measureformer.core import (
     Transformer,
     require_measure,
 )
+from measureformer.inspection._answer import of_cloud, of_sequence
 from measureformer.inspection._blocks import chosen_blocks, measure_blocks
 from measureformer.inspection._claims import claims
-from measureformer.inspection._findings import Findings
+from measureformer.inspection._findings import Answer, Findings
 from measureformer.inspection._layouts import results
 from measureformer.inspection._page import sections
 from measureformer.inspection._tokens import (
@@ -49,12 +50,14 @@ def probe(
     model: Layer | None = None,
     depth: int = 2,
     heads: int = 2,
+    margin: float | None = None,
     seed: int = 0,
 ) -> Report:
     """Report how far a transformer's output can move when a cloud of tokens does.
 
-    The report holds the witnessed local constants in W1 and W2 with the tokens that attain them,
-    the proven bounds and certificates, the tails, the Hölder exponent, and the error against
+    The report opens with a band that holds the answer at each of several distances: attacks below,
+    and a certificate above. Then come the witnessed local constants in W1 and W2 with the tokens
+    that attain them, the proven constants, the tails, the Hölder exponent, and the error against
     sample size. It says what it subsampled or left out, which depends on size alone.
 
     Args:
@@ -65,6 +68,8 @@ def probe(
             random: that of `Transformer.init`, or with `queries` its blocks under `Cross`.
         depth: The random model's number of blocks.
         heads: Its heads in each block.
+        margin: The distance to answer for first. By default it is the largest of eight at which
+            the band is within a factor of 2.
         seed: Seeds the model, the law and the searches.
     """
     for name, cloud in ("mu", mu), ("queries", queries):
@@ -75,6 +80,7 @@ def probe(
             f"model must be a Layer, but got a {type(model).__name__}. For a TokenModel pass its "
             "body, and for any other callable see probes.lipschitz."
         )
+    _require_margin(margin)
     model_key, law_key, *_ = _keys(seed)
     with probes.precise():
         law = None
@@ -92,7 +98,8 @@ def probe(
     if not is_given:
         config |= _saturation(whole)
     blocks = chosen_blocks(model) if is_given and queries is None else []
-    return _report(model, tokens, whole, blocks, config, seed)
+    answer = of_cloud(jax.random.key(seed), model, tokens, whole[0].fixed, margin, seed)
+    return _report(model, tokens, answer, whole, blocks, config, seed)
 
 
 def probe_model(
@@ -102,6 +109,7 @@ def probe_model(
     image: Any = None,
     max_tokens: int | None = None,
     layers: Sequence[int] | None = None,
+    margin: float | None = None,
     seed: int = 0,
 ) -> Report:
     """Report, block by block, how far a pretrained model's tokens can move its output.
@@ -120,8 +128,10 @@ def probe_model(
             that fits both the model and 512 tokens is probed whole, and a longer one is cut to
             128, with a warning. The report always states a cut. The limit is 4,096.
         layers: The blocks to probe, counted from 0; all of them by default.
+        margin: Open with how far the whole model's output can move if each token moves this far.
         seed: Seeds the searches.
     """
+    _require_margin(margin)
     if text is not None and image is not None:
         raise ValueError("Give a text or an image, not both.")
     with stage("loading the model"):
@@ -144,12 +154,15 @@ def probe_model(
         "tokens": len(tokens),
         "layers": blocks,
     }
-    return _report(loaded.body, tokens, [], blocks, config, seed)
+    key = jax.random.key(seed)
+    answer = None if margin is None else of_sequence(key, loaded.body, tokens, margin)
+    return _report(loaded.body, tokens, answer, [], blocks, config, seed)
 
 
 def _report(
     model: Layer,
     tokens: TokenSet,
+    answer: Answer | None,
     whole: list[Input],
     blocks: list[int],
     config: dict[str, Any],
@@ -158,11 +171,12 @@ def _report(
     """Probe the model through each input in `whole`, then the `blocks` singly, and write it up."""
     with probes.precise():
         responses = [
-            measure_response(key, given, seed)
+            measure_response(key, given, answer.margin, seed)
             for key, given in zip(_keys(seed)[2:], track(whole, "probing"), strict=False)
+            if answer
         ]
     singly = measure_blocks(jax.random.key(seed), model, tokens, blocks) if blocks else []
-    found = Findings(tokens, responses, singly)
+    found = Findings(tokens, answer, responses, singly)
     return Report(
         name="probe",
         config=config | {"seed": seed},
@@ -170,6 +184,11 @@ def _report(
         claims=claims(found),
         sections=sections(found, config),
     )
+
+
+def _require_margin(margin: float | None) -> None:
+    if margin is not None:
+        require_positive(margin=margin)
 
 
 def _keys(seed: int) -> jax.Array:

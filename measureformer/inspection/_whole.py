@@ -16,6 +16,7 @@ from measureformer.inspection._tokens import TokenSet, from_cloud, weight_count
 
 # The searches for slivers and for a Hölder exponent call the model thousands of times.
 _SEARCH_WEIGHTS, _SLIVER_TOKENS = 50_000, 128
+_SECONDS = 8.0  # for a method of the local certificate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,14 +50,12 @@ def inputs(model: Layer, tokens: TokenSet, queries: TokenSet | None) -> list[Inp
     return [Input("context", model, tokens, queries), Input("queries", model, queries, tokens)]
 
 
-def measure_response(key: jax.Array, given: Input, seed: int) -> Response:
+def measure_response(key: jax.Array, given: Input, margin: float, seed: int) -> Response:
     """Run every probe that suits an input, and compute every bound that covers it."""
     tokens, notes = given.tokens, dict[str, str]()
     with stage("local constants"):
         w1 = _constant(key, given, "w1", radius=tokens.radius)
         w2 = _constant(key, given, "w2")
-    # A witness moves a token by at most this, from a start that may lie just beside it.
-    margin = 1e-3 * float(np.ptp(Cloud.of(tokens.mu).points, axis=0).max() or tokens.radius)
     with stage("bounds and certificates"):
         proven = {} if given.role == "queries" else _certificates(key, given, w1, margin)
     with stage("slivers of mass"):
@@ -94,7 +93,9 @@ def _certificates(key: jax.Array, given: Input, w1: Constant, margin: float) -> 
     queries = None if given.fixed is None else given.fixed.mu
     reach = max(margin, w1.reach(mu))
     local = Bound.prove(
-        lambda: bounds.log_local_lipschitz(model, mu, margin=reach, queries=queries),
+        lambda: bounds.log_local_lipschitz(
+            model, mu, margin=reach, queries=queries, seconds=_SECONDS
+        ),
         {"particle": w1.ratio},
         scope=f"tokens moved by at most {reach:.2g}, token by token",
     )

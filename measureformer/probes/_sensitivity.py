@@ -172,13 +172,18 @@ def _certificate(
     return upper, reason
 
 
+def default_margins(mu: Measure) -> np.ndarray:
+    """Return eight round distances, in proportion to the cloud's size."""
+    cloud = Cloud.of(mu)
+    deviations = np.sum((cloud.points - cloud.weights @ cloud.points) ** 2, axis=1)
+    size = math.sqrt(cloud.weights @ deviations)
+    power = round(math.log10(size if size > 1e-12 * cloud.radius else cloud.radius or 1))
+    return np.array([float(f"{margin * 10.0**power:.0e}") for margin in _MARGINS])
+
+
 def _margins(margins: Any, mu: Measure) -> np.ndarray:
     if margins is None:
-        cloud = Cloud.of(mu)
-        deviations = np.sum((cloud.points - cloud.weights @ cloud.points) ** 2, axis=1)
-        size = math.sqrt(cloud.weights @ deviations)
-        power = round(math.log10(size if size > 1e-12 * cloud.radius else cloud.radius or 1))
-        return np.array([float(f"{margin * 10.0**power:.0e}") for margin in _MARGINS])
+        return default_margins(mu)
     given = np.atleast_1d(margins)
     numbers = given.ndim == 1 and given.size and given.dtype.kind in "fiu"
     if not (numbers and np.all((given > 0) & (given < math.inf))):

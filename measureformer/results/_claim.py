@@ -27,6 +27,7 @@ class Claim(Result):
     measured: Any
     holds: bool | None
     _is_proven: bool = dataclasses.field(default=False, compare=False)
+    _is_self_check: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def check(
@@ -58,6 +59,11 @@ def guarantee(name: str, statement: str, share: float, *, source: str = "ours") 
     """Claim that a witness, given as a share of its proven bound, does not exceed it."""
     claim = Claim.check(name, statement, share, source=source, high=1)
     return dataclasses.replace(claim, _is_proven=True)
+
+
+def self_check(claim: Claim) -> Claim:
+    """Mark a claim as a check of our own arithmetic, which a page shows only if it fails."""
+    return dataclasses.replace(claim, _is_self_check=True)
 
 
 def alarm(claims: Sequence[Claim]) -> str:

@@ -28,7 +28,8 @@ def page(
         lstrip_blocks=True,
     )
     environment.filters["png"] = lambda figure: base64.b64encode(png(figure)).decode()
-    rows = [[c.statement, c.source, _expected(c), c.measured, _verdict(c)] for c in claims]
+    shown = [claim for claim in claims if not (claim._is_self_check and claim.holds)]
+    rows = [[c.statement, c.source, _expected(c), c.measured, _verdict(c)] for c in shown]
     return environment.get_template("_report.html").render(
         name=name,
         alarm=alarm(claims),

@@ -15,10 +15,13 @@ from measureformer.bounds._arrays import (
     rows_at_once,
     slack,
 )
-from measureformer.bounds._matrices import eigenvalue_bound, enclose, identities, outer
+from measureformer.bounds._matrices import eigenvalue_bound, enclose, identities, outer, trace
 from measureformer.bounds._rules._heads import NARROW, Heads, Projection
 from measureformer.bounds._rules._rule import CAP, ENTRYWISE, Cost, Form, balance, times
 from measureformer.core import Attention
+
+# Up to so many keys, each weighs the others' scores by the heads that matter to it. That costs n³.
+_FOCUSED = 128
 
 
 class AttentionRule(Heads):
@@ -36,7 +39,9 @@ class AttentionRule(Heads):
             width=max(d, inner),
             push=n * d * (n * d + 4 * ENTRYWISE) if d <= NARROW else push,
             curvature=n * n * (3 * d * inner * (d + 8 * ENTRYWISE) + 2 * n * inner**2 / heads),
-            ellipsoids=pairs + n**3 * (heads**2 + 5 * ENTRYWISE) + 20 * n * d * inner**2,
+            ellipsoids=pairs
+            + min(n, _FOCUSED) ** 3 * (heads**2 + 5 * ENTRYWISE)
+            + 20 * n * d * inner**2,
             kept=n * n * (2 * heads + d * d * (d <= NARROW)),
         )
 
@@ -103,7 +108,7 @@ class AttentionRule(Heads):
 
     def from_others(self, context: Array) -> Array:
         xp, (n, heads, width) = library(context), self.k.shape
-        keys, values = (_by_heads(context, side, side) for side in (self.key, self.value))
+        keys, values = self._keys_and_values(context)
         mixed = _by_heads(context, self.value, self.key, "gfjhe")
         value_sizes = self._value_sizes(values)
 
@@ -126,7 +131,7 @@ class AttentionRule(Heads):
 
     def remainder(self, *ellipsoids: Array) -> list[Array]:
         xp, (queries, context), (n, heads, _) = library(self.q), ellipsoids, self.k.shape
-        keys, values = (_by_heads(context, side, side) for side in (self.key, self.value))
+        keys, values = self._keys_and_values(context)
         value_sizes = self._value_sizes(values)
         own_values = values.diagonal(axis1=0, axis2=1).transpose(3, 0, 1, 2).copy()
 
@@ -170,7 +175,13 @@ class AttentionRule(Heads):
             rest = contract("iheb,hea->iab", contract("ihef,hfb->iheb", rest, self.out), self.out)
             return [second, total[:, None, None] * rest]
 
-        return self.by_queries(on_rows, heads * self.v.size // 2 + self.out.size + 4 * n * n)
+        return self.by_queries(
+            on_rows,
+            heads * self.v.size // 2
+            + self.out.size
+            + 4 * min(n, _FOCUSED) ** 2
+            + 16 * n * heads**2,
+        )
 
     def drift(self, query_radii: Array, radii: Array) -> tuple[Array, Array]:
         """Bound how far the Jacobian's blocks change, by the query `[m]` and the context `[m, n]`.
@@ -201,6 +212,9 @@ class AttentionRule(Heads):
             return by_query.sum((1, 2)) + (values * pulls).sum((1, 2)), by_context.sum(2)
 
         return self.by_queries(on_rows, len(radii) * keys.size)
+
+    def _keys_and_values(self, context: Array) -> tuple[Array, Array]:
+        return _by_heads(context, self.key, self.key), _by_heads(context, self.value, self.value)
 
     def _output_gram(self) -> Array:
         return self.out @ self.out.mT
@@ -276,10 +290,14 @@ def _pairings(queries: Array, keys: Array) -> Array:
 def _centred_scores(p: Array, by_query: Array, by_key: Array, focus: Array) -> Array:
     """Enclose each key's score less the mean score, as a vector over heads."""
     xp, shared = library(p), outer(p) * by_key
-    others = 1 - identities(p, 1, p.shape[1])
-    sizes = root(focus @ _diagonal(shared).mT)
-    of_others = (others / sizes) @ shared.reshape(*p.shape[:2], -1)
-    of_others = of_others.reshape(shared.shape) * xp.sum(others * sizes, -1)[..., None, None]
+    if p.shape[1] <= _FOCUSED:
+        others = 1 - identities(p, 1, p.shape[1])
+        sizes = root(focus @ _diagonal(shared).mT)
+        of_others = (others / sizes) @ shared.reshape(*p.shape[:2], -1)
+        of_others = of_others.reshape(shared.shape) * xp.sum(others * sizes, -1)[..., None, None]
+    else:
+        sizes = root(trace(shared))[..., None, None]
+        of_others = _of_the_others(shared / sizes) * _of_the_others(sizes)
     return enclose(by_query, outer(_of_the_others(p)) * by_key, of_others, metric=focus)
 
 

@@ -30,6 +30,7 @@ from measureformer.core import MLP
 
 # How far a pre-activation may be assumed to move, at the price of a larger form.
 _REACHES = [2.0**k for k in range(-9, 4)] + [1e9]
+_STRIP = 256  # hidden units
 
 
 class MLPRule(Rule):
@@ -61,7 +62,7 @@ class MLPRule(Rule):
             width=d,
             push=n * d * (d + ENTRYWISE),
             curvature=n * k * (3 * forms * d * d + 500 * ENTRYWISE),
-            ellipsoids=n * forms * (k * k * (2 * d + 5 * ENTRYWISE) + d * d * (4 * k + 2 * d)),
+            ellipsoids=n * forms * (k * k * (1.2 * d + 3 * ENTRYWISE) + d * d * (4 * k + 2 * d)),
             units=k,
         )
 
@@ -116,38 +117,35 @@ class MLPRule(Rule):
 
     def remainder(self, *ellipsoids: Array) -> list[Array]:
         arrays = ellipsoids[0], self._z, self._u, self._slopes, self._to_kink
-        return in_blocks(self._remainder, *arrays, size=rows_at_once(len(self.down) ** 2))
+        size = rows_at_once(8 * len(self.down) * min(len(self.down), _STRIP))
+        return in_blocks(self._remainder, *arrays, size=size)
 
     def _remainder(
         self, moves: Array, z: Array, u: Array, slopes: Array, to_kink: Array
     ) -> list[Array]:
-        # If t is in E(C) and s in E(K), then t ⊙ s is in E(C ⊙ K).
-        C, reach = _on_units(moves, self.first)
-        pieces, gate_reach = [], 0.0
-        if self._up is not None:
-            K, gate_reach = _on_units(moves, self._up)
-            pieces.append(self._exactly(slopes, C * K))
+        # Let z move by t in E(C), and u by s in E(K). Then t ⊙ s is in E(C ⊙ K), and so on.
+        on_z = _OnUnits(moves, self.first)
+        on_u = None if self._up is None else _OnUnits(moves, self._up)
+        # Each term of the remainder, under its powers of t and of s.
+        terms: dict[tuple[int, int], _Exactly | _AtMost] = {}
         if self._f.has_kink:
-            beyond = library(z).maximum(1 - to_kink / reach, 0)
-            return [*pieces, self._at_most(beyond * (abs(u) + gate_reach), C)]
-        powers = C * C
-        pieces.append(self._exactly(u * self._f.derivative(2, z) / 2, powers))
-        if self._up is not None:
-            pieces.append(self._at_most(self._f.largest(2, z, reach) / 2, powers * K))
-        powers *= C
-        return [*pieces, self._at_most(abs(u) * self._f.largest(3, z, reach) / 6, powers)]
-
-    def _exactly(self, factors: Array, hidden: Array) -> Array:
-        """Enclose the output, if the units are `factors` times a point of E(hidden)."""
-        rows = factors[:, :, None] * self.down[None]
-        return rows.mT @ (hidden @ rows)
-
-    def _at_most(self, factors: Array, hidden: Array) -> Array:
-        """The same for any smaller factors. Schur's test gives a diagonal ellipsoid for that."""
-        sizes = factors * length(self.down)[None]
-        sizes += 1e-6 * sizes.max(1, keepdims=True) + root(0 * sizes)
-        diagonal = (abs(hidden) @ sizes[:, :, None])[:, :, 0] / sizes
-        return gram_blocks((factors * root(diagonal))[:, :, None] * self.down[None])
+            beyond = library(z).maximum(1 - to_kink / on_z.reach, 0)
+            terms[1, 0] = _AtMost(beyond * (abs(u) + (on_u.reach if on_u else 0)), self.down)
+        else:
+            terms[2, 0] = _Exactly(u * self._f.derivative(2, z) / 2, self.down)
+            terms[3, 0] = _AtMost(abs(u) * self._f.largest(3, z, on_z.reach) / 6, self.down)
+            if on_u:
+                terms[2, 1] = _AtMost(self._f.largest(2, z, on_z.reach) / 2, self.down)
+        if on_u:
+            terms[1, 1] = _Exactly(slopes, self.down)
+        for start in range(0, len(self.down), _STRIP):
+            C, K = on_z.strip(start), on_u and on_u.strip(start)
+            powers = {1: C}
+            for power in range(2, max(terms)[0] + 1):
+                powers[power] = powers[power - 1] * C
+            for (of_t, of_s), term in terms.items():
+                term.add(start, powers[of_t] * K if of_s else powers[of_t])
+        return [term.ellipsoids() for term in terms.values()]
 
     def unit_errors(self, reach: Array) -> tuple[Array, "MLPRule", Array]:
         """Say what pre-activations that move by at most `reach` do, without a gate.
@@ -167,10 +165,57 @@ class MLPRule(Rule):
         return xp.maximum(reach - self._to_kink, 0), middle, xp.where(stable, 0, 0.5)
 
 
-def _on_units(moves: Array, weight: Array) -> tuple[Array, Array]:
-    """Return the ellipsoid of the hidden units' moves, and how far each unit can go."""
-    hidden = times(times(moves, weight).mT, weight)
-    return hidden, root(hidden.diagonal(axis1=1, axis2=2))
+class _OnUnits:
+    """The ellipsoid of the hidden units' moves. It is symmetric, so half of it is enough."""
+
+    def __init__(self, moves: Array, weight: Array) -> None:
+        self._half, self._weight = times(moves, weight), weight
+        self.reach = root((self._half * weight[None]).sum(1))
+
+    def strip(self, start: int) -> Array:
+        """Return some rows, from the diagonal on."""
+        return self._half[:, :, start : start + _STRIP].mT @ self._weight[None, :, start:]
+
+
+def _counted(rows: Array, start: int) -> Array:
+    """Return the rows that meet a strip, halved where it is its own mirror image."""
+    rest = rows[:, start:]
+    return library(rows).concatenate([rest[:, :_STRIP] / 2, rest[:, _STRIP:]], axis=1)
+
+
+class _Exactly:
+    """Encloses the output, if the units are `factors` times a point of an ellipsoid."""
+
+    def __init__(self, factors: Array, down: Array) -> None:
+        self._rows, self._images = factors[:, :, None] * down[None], list[Array]()
+
+    def add(self, start: int, strip: Array) -> None:
+        self._images.append(strip @ _counted(self._rows, start))
+
+    def ellipsoids(self) -> Array:
+        half = self._rows.mT @ library(self._rows).concatenate(self._images, axis=1)
+        return half + half.mT
+
+
+class _AtMost:
+    """The same for any smaller factors. Schur's test gives a diagonal ellipsoid for that."""
+
+    def __init__(self, factors: Array, down: Array) -> None:
+        sizes = factors * length(down)[None]
+        self._sizes = (sizes + 1e-6 * sizes.max(1, keepdims=True) + tiny(sizes) ** 0.5)[:, :, None]
+        self._factors, self._down, self._sums = factors, down, 0.0
+
+    def add(self, start: int, strip: Array) -> None:
+        xp, strip, sizes = library(strip), abs(strip), self._sizes
+        across = strip @ _counted(sizes, start)
+        down = _counted(strip.mT @ sizes[:, start : start + _STRIP], 0)
+        for sums in across, down:
+            after = sizes.shape[1] - start - sums.shape[1]
+            self._sums = self._sums + xp.pad(sums, ((0, 0), (start, after), (0, 0)))
+
+    def ellipsoids(self) -> Array:
+        axes = self._factors[:, :, None] * root(self._sums / self._sizes)
+        return gram_blocks(axes * self._down[None])
 
 
 def _weighted_gram(rows: Array, weights: Array) -> Array:

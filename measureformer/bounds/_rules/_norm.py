@@ -70,7 +70,7 @@ class NormRule(Rule):
         (moves,), xp = ellipsoids, library(self._unit)
         along = support(moves, self._unit[:, None])[:, 0] / self._rho
         along = xp.where(along < 1, along, xp.nan)
-        square = eigenvalue_bound(moves, 2) / self._rho**2
+        square = eigenvalue_bound(moves, 1) / self._rho**2
         # The most by which ρ / ρ' can differ from 1, on either side.
         shrink = -xp.expm1(-xp.log1p(along * (2 + along) + square) / 2)
         change = xp.maximum(along / (1 - along), shrink)
