@@ -12,9 +12,11 @@ nav:
       - tutorials/new-layer.md
       - tutorials/cross-attention.md
       - tutorials/gpt2.md
+      - tutorials/certified-training.md
   - Using it:
       - concepts.md
       - command-line.md
+      - certificates.md
       - probes.md
       - transport.md
       - pretrained.md

@@ -1,7 +1,9 @@
 """What can be proven about a model from its weights and tokens.
 
 Every function reads any composition of the library's layers that its result covers, and raises
-`NotCovered` for the rest. All compute in float64 on the host, so call them outside `jax.jit`.
+`NotCovered` for the rest. Called eagerly, all compute in float64 on the host. `log_lipschitz`, the
+two certificates, `output_distance`, `certified_margin` and `holder_exponent` also work under `jit`,
+`vmap` and `grad`.
 """
 
 from measureformer.bounds._ball import log_lipschitz
@@ -13,7 +15,6 @@ from measureformer.bounds._certificates import (
 from measureformer.bounds._coverage import ball_covers_ghosts as ball_covers_ghosts
 from measureformer.bounds._coverage import hull_covers_merging as hull_covers_merging
 from measureformer.bounds._coverage import hull_part as hull_part
-from measureformer.bounds._coverage import obstacles as obstacles
 from measureformer.bounds._coverage import require_ball_covers as require_ball_covers
 from measureformer.bounds._holder import Modulus, holder_exponent, holder_modulus
 from measureformer.bounds._hull import log_hull_lipschitz

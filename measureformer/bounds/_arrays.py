@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 def library(*arrays: Array) -> ModuleType:
     """Return `jax.numpy` if any of the arrays is JAX's, and otherwise NumPy."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
 
 
 def library_for(*arguments: Any) -> ModuleType:
@@ -196,6 +199,31 @@ def least(methods: list[Callable[..., Array]], *arguments: Any) -> Array:
     chosen = jax.custom_jvp(evaluate)
     chosen.defjvp(differentiate)
     return chosen(*arguments)
+
+
+def differentiable_once(bound: Array) -> Array:
+    """Make a second derivative fail. It would be wrong, since eigenvectors are held constant."""
+    return bound if is_concrete(bound) else _once(bound)
+
+
+@jax.custom_jvp
+def _once(bound: Array) -> Array:
+    return bound
+
+
+@jax.custom_jvp
+def _no_further(bound: Array) -> Array:
+    return bound
+
+
+@_once.defjvp
+def _first_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _no_further(*primals), tangents[0]
+
+
+@_no_further.defjvp
+def _second_derivative(*_: Any) -> Any:
+    raise TypeError("A bound has first derivatives only. Use a first-order optimiser.")
 
 
 def _without_nan(bounds: list[Array]) -> Array:

@@ -9,7 +9,7 @@ from measureformer.bounds._rules import RULES
 from measureformer.bounds._rules._rule import ENTRYWISE
 from measureformer.core import Layer, walk
 
-_PER_SECOND = 5e10  # multiplications, in float64 on two cores
+_PER_SECOND = 3e10  # multiplications, in float64 on two cores
 _GIBIBYTE = 2**30 / 8  # numbers
 _OVERHEAD = 2e7  # of calling one layer's rule
 

@@ -12,14 +12,22 @@ import numpy as np
 
 from measureformer._base import is_concrete
 from measureformer.bounds import _duhamel
-from measureformer.bounds._arrays import Array, in_blocks, least, library, library_for, root
+from measureformer.bounds._arrays import (
+    Array,
+    differentiable_once,
+    in_blocks,
+    least,
+    library,
+    library_for,
+    root,
+)
 from measureformer.bounds._ball import log_lipschitz
 from measureformer.bounds._budget import Price, Prices
 from measureformer.bounds._ellipsoids import Ellipsoids
 from measureformer.bounds._graph import Graph, require_rules
 from measureformer.bounds._local import log_norm_product
 from measureformer.bounds._matrices import block_norm, longest_axes
-from measureformer.bounds._numbers import as_number, read_number, require_choice
+from measureformer.bounds._numbers import as_number, largest, read_number, require_choice
 from measureformer.bounds._parts import NotCovered
 from measureformer.bounds._prediction import largest_margin, logit_gaps
 from measureformer.bounds._quadratic import QuadraticForms
@@ -155,7 +163,7 @@ def output_distance(
             methods.append(functools.partial(_by_ellipsoids, free, exact, whole))
         fallback = functools.partial(_by_norm_product, free)
         found = _least(methods, fallback, price.refusal(limit), model, mu, margins, queries)
-    return found if np.ndim(margin) else _number(found[0])
+    return _number(found if np.ndim(margin) else found[0])
 
 
 def certified_margin(
@@ -206,7 +214,10 @@ def certified_margin(
         if metric == "winf":
             passes = max(k for k in range(2, 41) if prices.ellipsoids(k, exact=exact).within(limit))
             rtol = 1e-6 if prices.ellipsoids(1, exact=False).seconds < 0.05 else 0.01
-            found = largest_margin(graph, graph.moving(free), exact=exact, passes=passes, rtol=rtol)
+            scout = None
+            if xp is np and passes == 2 and not exact:
+                scout = Graph.of(model, mu, keep_first=True, dtype=np.float32)
+            found = largest_margin(graph, free, exact=exact, passes=passes, rtol=rtol, scout=scout)
         else:
             # Unless the output is a point mass, W1 does not hold row 0 in place.
             gap = logit_gaps(graph)[0].min() * graph.output.is_pooled / math.sqrt(2)
@@ -244,7 +255,7 @@ def _computing() -> Iterator[None]:
 
 
 def _number(value: Array) -> Any:
-    return float(value) if is_concrete(value) and not np.ndim(value) else value
+    return float(value) if is_concrete(value) and not np.ndim(value) else differentiable_once(value)
 
 
 def _least(tight: list[_Method], fallback: _Method, refusal: str, *arguments: Any) -> Any:
@@ -260,8 +271,8 @@ def _least(tight: list[_Method], fallback: _Method, refusal: str, *arguments: An
 
     model, _, _, queries = arguments
     ignores_context = queries is not None and not walk.readers(model)
-    with _computing():
-        found = least([or_nothing, *tight * (not ignores_context)], *arguments)
+    methods = [or_nothing, *tight * (not ignores_context)]
+    found = least([_computing()(method) for method in methods], *arguments)
     if not tight:
         warnings.warn(f"Only the product of norms was used. {refusal}", stacklevel=3)
     return _number(found)
@@ -269,7 +280,7 @@ def _least(tight: list[_Method], fallback: _Method, refusal: str, *arguments: An
 
 def _at_the_centre(model: Layer, mu: Measure, margin: Array, queries: Measure | None) -> Array:
     graph = Graph.of(model, mu, queries)
-    xp, slope = library(graph.weights), graph.by_columns(graph.slopes).max() * graph.rounding
+    xp, slope = library(graph.weights), largest(graph.by_columns(graph.slopes)) * graph.rounding
     return xp.where(graph.is_smooth, xp.log(slope), xp.inf)
 
 
@@ -332,7 +343,7 @@ def _log_w1_constant(model: Layer, mu: Measure, queries: Measure | None, radius:
 
     def reach(cloud: Measure) -> Array:
         lengths = root((xp.asarray(cloud.points, float) ** 2).sum(1))
-        return xp.where(xp.asarray(cloud.log_weights) == -math.inf, 0, lengths).max()
+        return largest(xp.where(xp.asarray(cloud.log_weights) == -math.inf, 0, lengths))
 
     if xp is np and not reach(mu) <= radius * (1 + 1e-6):
         raise ValueError(

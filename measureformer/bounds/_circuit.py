@@ -16,7 +16,7 @@ import numpy as np
 
 from measureformer._base import is_concrete
 from measureformer.bounds import _parts
-from measureformer.bounds._arrays import Array, least
+from measureformer.bounds._arrays import Array, differentiable_once, least
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.core import MLP, Attention, Layer, Linear, Measure, Norm, Pool, TokenModel, walk
 
@@ -103,7 +103,7 @@ def _traced(bound: Callable[..., Array], options: Any, *arguments: Any) -> jax.A
         valid += [_is_valid(item) for item in data if item is not None]
         return jnp.where(jnp.stack(valid).all(), jnp.asarray(result, float), jnp.inf)
 
-    return least([checked], *arguments)
+    return differentiable_once(least([checked], *arguments))
 
 
 def _is_valid(item: Measure | jax.Array) -> jax.Array:

@@ -4,20 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from measureformer.bounds._circuit import read
 from measureformer.bounds._parts import NotCovered
 from measureformer.core import Layer, Measure, Pool, walk
-
-
-def obstacles(model: Layer) -> list[str]:
-    """List every reason for which no bound reads `model`. A refusal names the first alone."""
-    reasons = []
-    for layer in walk.leaves(model):
-        try:
-            read(layer)
-        except NotCovered as refusal:
-            reasons.append(str(refusal))
-    return list(dict.fromkeys(reasons))
 
 
 def require_ball_covers(model: Layer, mu: Measure) -> None:

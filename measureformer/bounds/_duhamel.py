@@ -19,6 +19,7 @@ from measureformer.bounds._arrays import (
 )
 from measureformer.bounds._graph import Graph, Node, at_rest
 from measureformer.bounds._matrices import eigenvalue_bound, identities
+from measureformer.bounds._numbers import largest
 from measureformer.bounds._rules._attention import AttentionRule
 from measureformer.bounds._rules._mlp import MLPRule
 from measureformer.bounds._rules._rule import Rule
@@ -153,7 +154,7 @@ def lipschitz(graph: Graph, radii: Array) -> Array:
     tangents.run(follow)
     jacobian, errors = tangents.at_output()
     slopes = graph.slopes(jacobian) + graph.per_weight(graph.output_weights @ errors)
-    return slopes.max() * graph.rounding
+    return largest(slopes) * graph.rounding
 
 
 def _input_sizes(sweep: _Sweep, node: Node) -> list[Array]:

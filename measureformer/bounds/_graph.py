@@ -12,6 +12,7 @@ import numpy as np
 
 from measureformer.bounds._arrays import (
     Array,
+    constant,
     in_blocks,
     library,
     library_for,
@@ -92,6 +93,7 @@ class Graph:
         *,
         traced: Any = None,
         keep_first: bool = False,
+        dtype: Any = float,
     ) -> "Graph":
         """Read a model and its measures, in float64 NumPy unless JAX traces any argument.
 
@@ -101,14 +103,14 @@ class Graph:
             queries: Fixed queries, or None for self-attention.
             traced: Any other argument that JAX may be tracing.
             keep_first: Whether the output's row 0 matters even if it is padding.
+            dtype: A narrower type, for a rough look.
         """
         xp = library_for(model, mu, queries, traced)
         if xp is np:
             model = jax.tree.map(lambda leaf: as_array(leaf, "the model's weights"), model)
-        else:
-            model = jax.tree.map(lambda leaf: xp.asarray(leaf, float), model)
-        context = _read_tokens(xp, mu, "mu", keep_first)
-        return cls(model, context, queries and _read_tokens(xp, queries, "queries", False))
+        context = _read_tokens(xp, mu, "mu", keep_first, dtype)
+        fixed = None if queries is None else _read_tokens(xp, queries, "queries", False, dtype)
+        return cls(jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), model), context, fixed)
 
     def __init__(self, model: Layer, context: Tokens, queries: Tokens | None = None) -> None:
         xp, self.input = library(context.points), Node(context)
@@ -119,8 +121,8 @@ class Graph:
         weights = xp.exp(self.output.tokens.log_weights)
         self.output_weights = weights.sum(keepdims=True) if self.output.is_pooled else weights
         rules = [node.rule for node in self.stages]
-        error = slack(weights) * xp.asarray([1.0, *(rule.condition for rule in rules)]).sum()
-        self.rounding = xp.where(error < 0.1, 1 + error, xp.inf)
+        error = slack(weights) * xp.asarray([1.0, *(constant(r.condition) for r in rules)]).sum()
+        self.rounding = constant(xp.where(error < 0.1, 1 + error, xp.inf))
         self.is_smooth = xp.asarray([True, *(rule.is_smooth for rule in rules)]).all()
         self._last_reader = {source: node for node in self.stages for source in node.inputs}
 
@@ -201,12 +203,12 @@ def require_rules(model: Layer) -> None:
             read(layer)  # raises, and says why
 
 
-def _read_tokens(xp: ModuleType, mu: Measure, name: str, keep_first: bool) -> Tokens:
+def _read_tokens(xp: ModuleType, mu: Measure, name: str, keep_first: bool, dtype: Any) -> Tokens:
     """Drop the padding on the host. Under a trace, put it where it can do no harm."""
     rows = np.arange(len(mu.points))
     if xp is np:
         rows = np.union1d(Cloud.of(mu, name).rows, rows[: int(keep_first)])  # type: ignore[arg-type]
-    points, log_weights = (xp.asarray(array, float)[rows] for array in (mu.points, mu.log_weights))
+    points, log_weights = (xp.asarray(array, dtype)[rows] for array in (mu.points, mu.log_weights))
     matter = (log_weights != -math.inf) | (keep_first & (rows == 0))
     points = xp.where(matter[:, None], points, points[log_weights.argmax()][None])
     positions = None

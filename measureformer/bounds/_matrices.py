@@ -13,6 +13,7 @@ from measureformer.bounds._arrays import (
     rows_at_once,
     slack,
 )
+from measureformer.bounds._numbers import top_eigenvalue
 
 # Past this order, confirming an estimate is several times cheaper than finding all eigenvalues.
 _LARGE = 1024
@@ -74,23 +75,18 @@ def eigenvalue_bound(matrices: Array, squarings: int) -> Array:
     return bound
 
 
-def top_eigenvalue(matrices: Array) -> Array:
-    """Return the top eigenvalue of symmetric matrices, or a little more. NaN stays NaN."""
-    xp = library(matrices)
-    finite = xp.isfinite(matrices).all(axis=(-2, -1))
-    if xp is np and matrices.ndim == 2 and len(matrices) > _LARGE and finite:
-        return _confirmed_estimate(matrices)
-    safe = xp.where(finite[..., None, None], matrices, 0)
-    return xp.where(finite, xp.linalg.eigvalsh(safe)[..., -1], xp.nan)
-
-
 def longest_axes(ellipsoids: Array) -> Array:
     """Return the radius of the ball that holds each ellipsoid."""
     return root(top_eigenvalue(ellipsoids))
 
 
-def _confirmed_estimate(matrix: np.ndarray) -> np.float64:
-    """Lanczos iteration proposes λ, and a Cholesky factor of λI - S proves it."""
+def confirmed_top(matrix: Array) -> Array:
+    """Return the top eigenvalue of one symmetric matrix, or for a large one 0.2% more.
+
+    Lanczos iteration then proposes λ, and a Cholesky factor of λI - S proves it.
+    """
+    if library(matrix) is not np or len(matrix) <= _LARGE or not np.isfinite(matrix).all():
+        return top_eigenvalue(matrix)
     from scipy.linalg import cholesky
     from scipy.sparse.linalg import ArpackError, eigsh
 
@@ -116,7 +112,7 @@ def block_norm(blocks: Array) -> Array:
 
 def _block_norm(blocks: Array) -> Array:
     xp, (count, m, n, dim, out_dim) = library(blocks), blocks.shape
-    scale = constant(abs(blocks).max((1, 2, 3, 4)))
+    scale = abs(constant(blocks)).max((1, 2, 3, 4))
     divisor = xp.where(scale == 0, 1, scale)[:, None, None]
     matrix = blocks.transpose(0, 2, 3, 1, 4).reshape(count, n * dim, m * out_dim) / divisor
     fixed, rank = constant(matrix), min(_RANK, n * dim, m * out_dim)
@@ -140,7 +136,7 @@ def _block_norm(blocks: Array) -> Array:
     b = sizes(u @ fixed / a @ fixed.mT, n)
     scaled = fixed / xp.sqrt(b.mT) / xp.sqrt(a)
     gram = scaled @ scaled.mT if n * dim <= m * out_dim else scaled.mT @ scaled
-    top = top_eigenvalue(gram[0])[None] if count == 1 else top_eigenvalue(gram)
+    top = confirmed_top(gram[0])[None] if count == 1 else top_eigenvalue(gram)
     bound = root(a.sum((1, 2)) / out_dim * b.sum((1, 2)) / dim * top)
     # The top eigenvalue is repeated at the optimum, so the relaxation gives the derivative.
     relaxed = sizes(u @ matrix, m).sum((1, 2)) / out_dim

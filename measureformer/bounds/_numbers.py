@@ -214,7 +214,8 @@ def require_concrete(values: Any, name: str) -> None:
         raise TypeError(
             f"This bound is computed in float64 on the host, and JAX is tracing {name}. "
             "Call it outside jit, vmap and grad, or use one that can be traced: log_lipschitz, "
-            "log_local_lipschitz, log_hull_lipschitz or holder_exponent."
+            "log_local_lipschitz, log_hull_lipschitz, output_distance, certified_margin or "
+            "holder_exponent."
         )
 
 

@@ -24,6 +24,8 @@ from measureformer.bounds._numbers import (
 )
 from measureformer.core import MLP, Attention, Cloud, Linear, Norm, Pool
 
+_INSTEAD = "The tight methods of log_local_lipschitz do, and probes.lipschitz measures it."
+
 
 class NotCovered(ValueError):
     """Raised when no result covers a layer. The message names the layer and says why."""
@@ -185,8 +187,8 @@ def read_attention(layer: Attention, xp: ModuleType) -> Heads:
     """Factor each head, and fold the biases into t⁰ and one constant. A key's bias cancels."""
     if layer.encoding is not None:
         raise NotCovered(
-            f"No result covers Attention with a {type(layer.encoding).__name__} encoding. "
-            "Measure it with probes.lipschitz instead."
+            f"This bound does not cover Attention with a {type(layer.encoding).__name__} encoding. "
+            + _INSTEAD
         )
     (query, query_bias), (key, _), (value, value_bias) = (
         _affine(linear, xp, inputs=1) for linear in (layer.query, layer.key, layer.value)
@@ -225,8 +227,8 @@ def read_mlp(layer: MLP, xp: ModuleType) -> Map:
     """Read an MLP, whose constant is |W₂| max|act'| |W₁|."""
     if layer.gate is not None:
         raise NotCovered(
-            "No result covers a gated MLP, which has no global Lipschitz constant. "
-            "Measure it with probes.lipschitz instead."
+            "This bound does not cover a gated MLP, which has no global Lipschitz constant. "
+            + _INSTEAD
         )
     if layer.activation not in ACTIVATIONS:
         raise NotCovered(f"No result covers an MLP with the activation {layer.activation!r}.")

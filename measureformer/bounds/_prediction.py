@@ -8,6 +8,7 @@ import numpy as np
 from measureformer.bounds._arrays import Array, length, library, repeat, tiny
 from measureformer.bounds._ellipsoids import Ellipsoids, Stage
 from measureformer.bounds._graph import Graph
+from measureformer.bounds._numbers import largest
 
 # A remainder that is a share ρ of the move is taken to exceed its quadratic part by this times ρ.
 _CUBIC = 4.0
@@ -24,7 +25,25 @@ def logit_gaps(graph: Graph) -> tuple[Array, Array]:
         )
     eye, label = xp.eye(classes, dtype=logits.dtype), logits.argmax()
     contrasts = eye[label][None] - eye[(label + xp.arange(1, classes)) % classes]
-    return contrasts @ logits - (graph.rounding - 1) * 2 * abs(logits).max(), contrasts
+    return contrasts @ logits - (graph.rounding - 1) * 2 * largest(abs(logits)), contrasts
+
+
+class _Test:
+    """Whether a margin passes, for a model at its tokens."""
+
+    def __init__(self, graph: Graph, free: np.ndarray, *, exact: bool) -> None:
+        self.gaps, contrasts = logit_gaps(graph)
+        xp, moving = library(contrasts), graph.moving(free)
+        first_row = xp.arange(graph.output.shape[0]) == 0
+        self._gradients = dict(graph.pull(first_row[:, None, None] * contrasts[None]))
+        self._rounding, self._ellipsoids = graph.rounding, Ellipsoids(graph, moving, exact=exact)
+        self.slopes = moving @ length(self._gradients[graph.input]) * graph.rounding
+
+    def excess(self, margin: Array) -> tuple[Array, list[Stage]]:
+        """Return the largest share of a gap that a move could use up, less 1."""
+        stages, _ = self._ellipsoids.run(margin.astype(self.gaps.dtype), self._gradients)
+        remainder = sum(stage.charges for stage in stages) * self._rounding
+        return largest((margin * self.slopes + remainder) / self.gaps) - 1, stages
 
 
 class _Search(NamedTuple):
@@ -34,19 +53,21 @@ class _Search(NamedTuple):
     spare: Array  # passes
 
 
-def largest_margin(graph: Graph, moving: Array, *, exact: bool, passes: int, rtol: float) -> Array:
-    """Search for the margin in about so many passes. Only one that has passed is returned."""
-    xp, (gaps, contrasts) = library(moving), logit_gaps(graph)
-    first_row = xp.arange(graph.output.shape[0]) == 0
-    gradients = dict(graph.pull(first_row[:, None, None] * contrasts[None]))
-    slopes = moving @ length(gradients[graph.input]) * graph.rounding
-    ellipsoids = Ellipsoids(graph, moving, exact=exact)
+def largest_margin(
+    graph: Graph, free: np.ndarray, *, exact: bool, passes: int, rtol: float, scout: Graph | None
+) -> Array:
+    """Search for the margin in about so many passes. Only one that has passed is returned.
 
-    def excess(margin: Array) -> tuple[Array, list[Stage]]:
-        """The largest share of a gap that a move could use up, less 1."""
-        stages, _ = ellipsoids.run(margin, gradients)
-        remainder = sum(stage.charges for stage in stages) * graph.rounding
-        return ((margin * slopes + remainder) / gaps).max() - 1, stages
+    Args:
+        graph: The classifier at its tokens.
+        free: Which rows may move.
+        exact: As in `Ellipsoids`.
+        passes: How many to make, unless the search settles sooner.
+        rtol: When it has settled.
+        scout: The same graph in float32, for a first pass that only guides the search; or None.
+    """
+    test = _Test(graph, free, exact=exact)
+    xp, gaps, slopes, excess = library(test.gaps), test.gaps, test.slopes, test.excess
 
     def step(search: _Search) -> _Search:
         over, stages = excess(search.trial)
@@ -69,6 +90,10 @@ def largest_margin(graph: Graph, moving: Array, *, exact: bool, passes: int, rto
     def solve(*_: object) -> Array:
         linear = xp.clip((gaps / (slopes + tiny(slopes))).min(), 0, tiny(slopes) ** -0.25)
         search = _Search(0 * linear, linear, 1e-4 * linear, xp.asarray(passes))
+        if scout is not None:
+            _, stages = _Test(scout, free, exact=exact).excess(search.trial)
+            guess = _forecast(stages, search.trial, slopes, gaps, search.proven, linear)
+            search = search._replace(trial=xp.maximum(0.98 * guess, search.trial), spare=passes - 1)
         return repeat(step, search, passes + 2, is_done).proven
 
     if xp is np:

@@ -11,7 +11,8 @@ import numpy as np
 
 from measureformer.bounds._arrays import Array, in_blocks, library, root, slack
 from measureformer.bounds._graph import Graph, Node, at_rest, pulled
-from measureformer.bounds._matrices import gram_blocks, identities, top_eigenvalue
+from measureformer.bounds._matrices import confirmed_top, gram_blocks, identities
+from measureformer.bounds._numbers import largest, top_eigenvalue
 from measureformer.bounds._rules._rule import CAP
 
 # The blocks of H between the nodes that are still to be passed, laid out as a rule's `Form`.
@@ -51,16 +52,16 @@ class QuadraticForms:
     def lipschitz(self, margin: Array, boldness: Sequence[float]) -> Array:
         """Return the least constant over several scales s, each `boldness` / (margin · slope)."""
         xp, graph = library(self.slopes), self._graph
-        unit = 1 / (xp.maximum(margin, slack(self.slopes) * self._scale) * self.slopes.max())
+        unit = 1 / (xp.maximum(margin, slack(self.slopes) * self._scale) * largest(self.slopes))
 
         def with_scale(scales: Array) -> Array:
             reach = self._reach(scales[0])
             h = margin * reach.together * graph.rounding
             energy = xp.minimum(h, CAP) ** 2 / (1 - xp.minimum(h, CAP))
             extra = root(energy) * xp.exp(energy / 2) * graph.per_weight(reach.alone) / scales[0]
-            return xp.where(h <= CAP, (self.slopes + extra).max(), xp.inf)[None]
+            return xp.where(h <= CAP, largest(self.slopes + extra), xp.inf)[None]
 
-        found = in_blocks(with_scale, unit * xp.asarray(boldness, unit.dtype), size=1).min()
+        found = -largest(-in_blocks(with_scale, unit * xp.asarray(boldness, unit.dtype), size=1))
         return xp.where(graph.is_smooth, found * graph.rounding, xp.inf)
 
     def _reach(self, scale: Array) -> Reach:
@@ -69,11 +70,11 @@ class QuadraticForms:
         if form is None:
             return Reach(0 * self.slopes, 0 * scale)
         alone = root(top_eigenvalue(_own_blocks(form)))
-        alone = alone + slack(alone) * alone.max()
+        alone = alone + slack(alone) * largest(alone)
         moves = source.tokens.log_weights != -xp.inf
         scaling = xp.where(moves, alone**-0.5, 0)
         form = (form * (scaling[:, None] * scaling[None])[:, :, None, None]).transpose(0, 3, 1, 2)
-        top = top_eigenvalue(form.reshape(source.tokens.points.size, -1))
+        top = confirmed_top(form.reshape(source.tokens.points.size, -1))
         return Reach(alone, root((alone * moves).sum() * top))
 
     def _input_form(self, scale: Array) -> Array | None:

@@ -1,6 +1,5 @@
 """Probe a model block by block, each at the tokens that reach it."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 

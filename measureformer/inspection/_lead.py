@@ -46,9 +46,9 @@ def _informs(answer: Answer, k: int) -> bool:
 def _explanation(answer: Answer, subject: str) -> str:
     paragraphs = [
         f"The output is that of {subject}, and its moves are measured in W1. The lower figure is "
-        "witnessed: an attack found such a move, and exact transport confirmed it. The upper one is "
-        "proven for every move. The truth lies in the shaded band, and a dash marks a bound that "
-        "is absent or over a thousand times the attack."
+        "witnessed: an attack found such a move, and exact transport confirmed it. The upper one "
+        "is proven for every move. The truth lies in the shaded band, and a dash marks a bound "
+        "that is absent or over a thousand times the attack."
     ]
     if answer.tokens.subsample:
         paragraphs.append(f"Both hold for {answer.tokens.subsample}.")

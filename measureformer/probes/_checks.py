@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from measureformer._base import is_concrete
-from measureformer.core import Cloud, Layer, Measure
+from measureformer.core import Cloud, Layer, Measure, unfrozen
 from measureformer.probes._maps import Map, precise, with_dtype
 
 USE_SLOPE = "or use probes.slope, the same search for particle moves, which JAX can trace"
@@ -73,27 +73,13 @@ def differentiating(name: str) -> Iterator[None]:
         ) from error
 
 
-def unfrozen(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
-    """Say which rows `freeze` leaves free, whatever they weigh."""
-    if not is_concrete(freeze):
-        raise TypeError("freeze cannot be traced; pass a list of integers, static under jit.")
-    if freeze is not None and not np.iterable(freeze):
-        raise TypeError(f"freeze must list indices of atoms; for one, pass freeze=[{freeze}].")
-    n, frozen = len(mu.points), np.asarray([] if freeze is None else list(freeze))
-    free = np.ones(n, bool)
-    if frozen.size:
-        if frozen.dtype.kind not in "iu" or frozen.min() < -n or frozen.max() >= n:
-            raise ValueError(f"freeze must list indices of atoms, 0 to {n - 1}, but got {freeze}.")
-        free[frozen] = False
-    if not (free & (Cloud.with_padding(mu).weights > 1e-100 if is_concrete(mu) else True)).any():
-        raise ValueError("Every atom with mass is frozen; leave at least one free to move.")
-    return free
-
-
 def movable_atoms(mu: Measure, freeze: Sequence[int] | None) -> np.ndarray:
     """Say which atoms a search may move."""
     # Lighter atoms would overflow the rates' squares.
-    return unfrozen(mu, freeze) & (Cloud.with_padding(mu).weights > 1e-100)
+    movable = unfrozen(mu, freeze) & (Cloud.with_padding(mu).weights > 1e-100)
+    if not movable.any():
+        raise ValueError("Every atom that weighs over 1e-100 is frozen; leave one free to move.")
+    return movable
 
 
 def ball(mu: Measure, radius: float | None, *, needed: bool) -> float | None:

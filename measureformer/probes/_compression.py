@@ -277,8 +277,9 @@ def _parts(f: Any, queries: Measure | None) -> list[Layer]:
     parts = walk.readers(f)
     if walk.reads_positions(f):
         raise ValueError(
-            "A merged atom has no position, but this layer is causal, windowed or has a position "
-            "encoding. Probe attention.replace(causal=False, window=None, encoding=None) instead."
+            "A merged atom has no position, but this layer pools by position, is causal or "
+            "windowed, or has a position encoding. Probe "
+            "attention.replace(causal=False, window=None, encoding=None) instead."
         )
     return parts
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from measureformer._base import is_concrete, keeps_float64, require_key, require_sizes
-from measureformer.core import Measure, require_measure
-from measureformer.probes._checks import differentiating, holds_tracers, unfrozen
+from measureformer.core import Measure, require_measure, unfrozen
+from measureformer.probes._checks import differentiating, holds_tracers
 from measureformer.probes._distance import POWERS
 from measureformer.probes._maps import Map, as_pytree, compiled, is_argument
 from measureformer.probes._particles import (

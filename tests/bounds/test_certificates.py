@@ -13,14 +13,16 @@ from hypothesis import strategies as st
 import measureformer as mf
 from measureformer import bounds, probes
 from measureformer.bounds import _duhamel
+from measureformer.bounds._budget import Prices
 from measureformer.bounds._ellipsoids import Ellipsoids
 from measureformer.bounds._graph import Graph
 from measureformer.bounds._local import log_norm_product
 from measureformer.bounds._matrices import longest_axes
+from measureformer.bounds._prediction import largest_margin
 from measureformer.bounds._quadratic import QuadraticForms
 from measureformer.core import walk
 from tests.bounds import models
-from tests.bounds.models import DIM, attention, lengths, linear, mlp, norm, one_head
+from tests.bounds.models import DIM, attention, lengths, mlp, norm, one_head
 from tests.bounds.test_rules import gated, jacobian, relative
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -136,6 +138,16 @@ def test_no_attack_changes_a_label_within_the_certified_margin(freeze):
             found = [worst(lost_lead, factor * margin, model, mu, free, label, r) for r in rivals]
             used.append(max(found))
     assert max(used[::2]) < 0 < min(used[3::4])
+
+
+def test_a_search_with_time_for_two_passes_still_comes_close():
+    rng = np.random.default_rng(0)
+    model, mu = classifier(rng), models.cloud(rng, 200, uniform=True)
+    seconds = Prices(model, 200).ellipsoids(2, exact=False).seconds
+    hurried = bounds.certified_margin(model, mu, seconds=seconds)
+    graph, free = Graph.of(model, mu), np.ones(200, bool)
+    best = largest_margin(graph, free, exact=False, passes=20, rtol=0.01, scout=None)
+    assert 0.3 * best < hurried <= 1.02 * best
 
 
 def test_every_rival_counts_and_not_only_the_runner_up():

@@ -254,7 +254,7 @@ def test_what_a_pool_needs_is_named(rng):
 def test_the_hull_reaches_through_a_mean_pool_alone(rng):
     block = mf.Residual(models.attention(rng))
     classifier = mf.Transformer(block, mf.Pool(), models.mlp(rng))
-    assert bounds.obstacles(classifier) == [] and bounds.hull_part(classifier) is classifier
+    assert bounds.hull_part(classifier) is classifier
     assert bounds.hull_covers_merging(classifier)
     assert len(bounds.hull_part(mf.Transformer(block, mf.Pool("last")))) == 1
     assert len(bounds.hull_part(pooling(rng, "mean"))) == 2

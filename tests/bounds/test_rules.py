@@ -11,7 +11,7 @@ import pytest
 import measureformer as mf
 from measureformer.bounds._activations import ACTIVATIONS
 from measureformer.bounds._graph import Graph
-from measureformer.bounds._matrices import block_norm, eigenvalue_bound, enclose, top_eigenvalue
+from measureformer.bounds._matrices import block_norm, confirmed_top, eigenvalue_bound, enclose
 from measureformer.bounds._rules import _heads
 from measureformer.bounds._rules._rule import CAP
 from measureformer.core._pointwise import ACTIVATIONS as LAYERS_OWN
@@ -221,9 +221,9 @@ def test_bounds_on_the_top_eigenvalue():
     factor = np.random.default_rng(0).normal(size=(1100, 1100))
     matrix = factor.T @ factor
     top = np.linalg.eigvalsh(matrix)[-1]
-    assert top <= top_eigenvalue(matrix) <= 1.003 * top
+    assert top <= confirmed_top(matrix) <= 1.003 * top
     assert top <= eigenvalue_bound(matrix, 2) <= 1100 ** (1 / 8) * top
-    assert np.isnan(top_eigenvalue(np.full((2, 2), np.inf)))
+    assert confirmed_top(np.full((2, 2), np.nan)) == np.inf
 
 
 @pytest.mark.parametrize("n", [1, 4])

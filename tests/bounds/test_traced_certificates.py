@@ -64,6 +64,12 @@ def test_a_sweep_in_float32_is_a_little_above_float64_and_bad_values_give_no_bou
                 assert exact <= found[k] <= exact + 0.01 * abs(exact)
 
 
+def test_a_second_derivative_is_refused():
+    for bound in bounds.log_lipschitz, lambda f, radius: distance(f, mf.Measure([0, 1]), radius):
+        with pytest.raises(TypeError, match="first derivatives only"):
+            jax.hessian(lambda w, bound=bound: bound(mf.Linear(w), radius=1.0))(jnp.ones((1, 2)))
+
+
 def test_a_method_that_overflows_does_not_spoil_the_gradient():
     def bound(x):
         return least([lambda x: jnp.exp(1e3 * x) - jnp.exp(2e3 * x), lambda x: x**2], x)

@@ -16,6 +16,7 @@ from measureformer.bounds._arrays import (
     slack,
 )
 from measureformer.bounds._matrices import eigenvalue_bound, enclose, identities, outer, trace
+from measureformer.bounds._numbers import largest
 from measureformer.bounds._rules._heads import NARROW, Heads, Projection
 from measureformer.bounds._rules._rule import CAP, ENTRYWISE, Cost, Form, balance, times
 from measureformer.core import Attention
@@ -50,7 +51,7 @@ class AttentionRule(Heads):
         xp, p, q = library(costs), self.p, self.q
         keys, values = self.centred(self.k), self.centred(self.v)
         metric = contract("ihfb,hgb->ihfg", contract("hfa,iab->ihfb", self.out, costs), self.out)
-        ell = root(xp.where(self.visible, _squares(values, metric), 0).max(1))
+        ell = root(largest(xp.where(self.visible, _squares(values, metric), 0).mT))
         spread = metric @ contract("ijhf,ijhg->ihfg", p[..., None] * values, values)
         lam, mu = self._balances(metric, ell, keys, *typical)
 

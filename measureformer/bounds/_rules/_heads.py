@@ -215,7 +215,7 @@ def _log_softmax(scores: Array, log_weights: Array, visible: Array) -> Array:
 
     def lowered(terms: Array) -> Array:
         terms = xp.where(visible, terms, -xp.inf)
-        return terms - constant(xp.where(sees, terms.max(1, keepdims=True), 0))
+        return terms - xp.where(sees, constant(terms).max(1, keepdims=True), 0)
 
     # Beside a large score, the weights would be rounded away.
     terms = lowered(lowered(scores) + log_weights[None, :, None])

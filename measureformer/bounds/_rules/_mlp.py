@@ -15,6 +15,7 @@ from measureformer.bounds._arrays import (
     tiny,
 )
 from measureformer.bounds._matrices import gram_blocks
+from measureformer.bounds._numbers import largest
 from measureformer.bounds._rules._rule import (
     CAP,
     ENTRYWISE,
@@ -113,7 +114,7 @@ class MLPRule(Rule):
             by_third += abs(self._f.derivative(2, z))[None]
             bends = xp.minimum(self._f.largest(2, z[None], reaches), by_third)
         omega = xp.maximum((cost * abs(self._u))[None] * bends + mixed, (CAP / reaches) ** 2)
-        return {(0, 0): form + _weighted_gram(self.first.T, omega.min(0))}
+        return {(0, 0): form + _weighted_gram(self.first.T, -largest(-omega.transpose(1, 2, 0)))}
 
     def remainder(self, *ellipsoids: Array) -> list[Array]:
         arrays = ellipsoids[0], self._z, self._u, self._slopes, self._to_kink
@@ -202,7 +203,7 @@ class _AtMost:
 
     def __init__(self, factors: Array, down: Array) -> None:
         sizes = factors * length(down)[None]
-        self._sizes = (sizes + 1e-6 * sizes.max(1, keepdims=True) + tiny(sizes) ** 0.5)[:, :, None]
+        self._sizes = (sizes + 1e-6 * sizes.mean(1, keepdims=True) + tiny(sizes) ** 0.5)[:, :, None]
         self._factors, self._down, self._sums = factors, down, 0.0
 
     def add(self, start: int, strip: Array) -> None:
