@@ -86,7 +86,7 @@ CASES = {
     "paper-8": functools.partial(constant, functools.partial(paper, 8), 3e-5),
     "minilm-8": functools.partial(constant, functools.partial(minilm, 8), 1e-3),
     "minilm-16": functools.partial(constant, functools.partial(minilm, 16), 5e-4),
-    "smollm-4": functools.partial(constant, smollm, 1e-5),
+    "smollm-4": functools.partial(constant, smollm, 4e-4),
     **{f"label-{n}": functools.partial(margin, n) for n in (8, 32, 128)},
 }
 

@@ -121,7 +121,8 @@ class Graph:
         weights = xp.exp(self.output.tokens.log_weights)
         self.output_weights = weights.sum(keepdims=True) if self.output.is_pooled else weights
         rules = [node.rule for node in self.stages]
-        error = slack(weights) * xp.asarray([1.0, *(constant(r.condition) for r in rules)]).sum()
+        conditions = [1.0, *(constant(rule.condition) for rule in rules)]
+        error = slack(weights) * xp.asarray(conditions, weights.dtype).sum()
         self.rounding = constant(xp.where(error < 0.1, 1 + error, xp.inf))
         self.is_smooth = xp.asarray([True, *(rule.is_smooth for rule in rules)]).all()
         self._last_reader = {source: node for node in self.stages for source in node.inputs}

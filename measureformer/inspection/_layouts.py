@@ -19,7 +19,8 @@ def results(found: Findings) -> dict[str, Any]:
     """Return an entry for each input of the whole model, or for the text or picture, and blocks."""
     entries: dict[str, Any] = {response.role: _response(response) for response in found.responses}
     entries = entries or {"input": _input(found.tokens)}
-    entries |= {"sensitivity": _answer(found.answer)} if found.answer else {}
+    if found.answer:  # Programs loop over the inputs, so it goes under the first of them.
+        next(iter(entries.values()))["sensitivity"] = _answer(found.answer)
     return entries | ({"layers": list(map(_block, found.blocks))} if found.blocks else {})
 
 

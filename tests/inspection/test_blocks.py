@@ -124,13 +124,16 @@ def test_the_page_shows_the_text_as_text(bert, findings):
     assert "(vacuous)" in page and "first 6 of 9 tokens" in repr(report)
 
 
-def test_rotary_positions_and_gated_mlps_are_named_and_still_measured():
-    report = studies.probe_model(TINY / "llama", text=TEXT, layers=[1])
-    (layer,) = report.results["layers"]
+def test_a_llama_block_is_certified_locally_and_the_other_bounds_name_their_reason():
+    report = studies.probe_model(TINY / "llama", text=TEXT, layers=[1], margin=1e-4)
+    (layer,), whole = report.results["layers"], report.results["input"]["sensitivity"]
+    assert whole["lower"] < whole["upper"] < 2 * whole["lower"]
     assert layer["layer"] == 1 and layer["block"]["w1"]["constant"] > 0
-    assert all("not_covered" in bound for bound in layer["attention"]["certificates"].values())
-    reasons = str(report.sections[-1].table.rows)
-    assert "Rotary" in reasons and "gated MLP" in reasons
+    certificates = layer["attention"]["certificates"]
+    assert "not_covered" in certificates["hull"] and "not_covered" in certificates["ball"]
+    local = np.exp(layer["block"]["certificate"]["log_constant"])
+    assert 1 <= local / layer["block"]["w1"]["constant"] < 2
+    assert "Rotary" in str(report.sections[-1].table.rows)
 
 
 def test_a_picture_is_probed_patch_by_patch():

@@ -26,13 +26,37 @@ def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
     assert "token 1" in str(report)
 
 
+def test_the_report_leads_with_a_band_and_a_classifiers_two_margins(monkeypatch):
+    """The logits are ±(the mean), which is 2, so every figure has a closed form."""
+    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    model = mf.Transformer(mf.Pool(), mf.Linear([[1.0, -1.0]]))
+    report = studies.probe(mf.Measure([1.0, 3.0]), model=model, margin=0.5)
+    found = report.results["tokens"]["sensitivity"]
+    assert found["lower"] <= 0.5 * 2**0.5 <= found["upper"] <= 1.001 * found["lower"]
+    assert found["prediction"] == pytest.approx(
+        {"label": 0, "certified_margin": 2, "flip_margin": 2}, rel=0.01
+    )
+    sentence = (
+        "If each token moves by at most 0.5, the output can move by at least 0.707 and can never "
+        "move more than 0.708"
+    )
+    assert report.sections[0].title == sentence
+    assert " ".join(str(report).split()).startswith(sentence)
+    assert len(report.sections[0].figure.axes) == 2
+    # Checks of our own arithmetic stay in the data, and off the page.
+    checks = [claim for claim in report.claims if claim.holds]
+    assert checks and not any(claim.statement in report.to_html() for claim in checks)
+    with pytest.raises(ValueError, match="margin must be finite and positive"):
+        studies.probe(margin=0.0)
+
+
 def test_cross_attention_is_probed_on_both_sides(monkeypatch):
     monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
     rng = np.random.default_rng(0)
     mu, eta = mf.Measure(rng.normal(size=(8, 3))), mf.Measure(rng.normal(size=(8, 2)))
     report = studies.probe(mu, queries=eta, depth=1, heads=1)
     assert [side["dim"] for side in report.results.values()] == [3, 2]
-    assert len(report.claims) == 8
+    assert len(report.claims) == 10
     assert all(claim.holds for claim in report.claims)
     assert "Slivers were not searched" in report.to_html()
 
@@ -63,7 +87,10 @@ def test_a_witness_above_its_bound_heads_the_report_and_fails_the_command(
     np.save(tmp_path / "cloud.npy", np.random.default_rng(0).normal(size=(8, 1)))
     command = ["probe", str(tmp_path / "cloud.npy"), "--depth", "1", "--out", str(tmp_path)]
     assert main(command) == 0
-    assert "exceeds its proven bound" not in str(capsys.readouterr())
+    printed = str(capsys.readouterr())
+    assert "exceeds its proven bound" not in printed and "vacuous" not in printed
+    found = mf.Report.load(tmp_path).results["tokens"]["sensitivity"]
+    assert found["lower"] < found["upper"] < 2 * found["lower"]
 
     monkeypatch.setattr(bounds, "log_lipschitz", lambda *_, **__: -1000.0)
     assert main(command) == 1

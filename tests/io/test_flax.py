@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +94,10 @@ def test_linen_outputs_and_gradients_match(module):
     )
 
 
+@pytest.mark.skipif(
+    "num_kv_heads" not in inspect.signature(nnx.MultiHeadAttention.__init__).parameters,
+    reason="this Flax has no grouped heads",
+)
 def test_grouped_cross_attention_matches():
     module = nnx.merge(*split(functools.partial(attention, in_kv_features=3, num_kv_heads=2)))
     found = jax.jit(mf.from_flax(module))(mf.Measure(CONTEXT), mf.Measure(X)).points
