@@ -101,7 +101,13 @@ def accepts(new, old):
     return kept and optional and places(new)[: len(places(old))] == places(old)
 
 
+def options(signatures):
+    """Name each parameter by itself, so that a new one is pinned without editing an old entry."""
+    return {f"{name}({part})": None for name, parts in signatures.items() for part in parts or ()}
+
+
 def breaks(now, pinned):
+    now = now | options(now)
     return [
         f"{name}: was {old}, is {now.get(name, 'gone')}"
         for name, old in pinned.items()
@@ -146,7 +152,10 @@ def test_packages_without_a_namespace_lend_every_name_to_the_top(package):
 
 if __name__ == "__main__":
     current = surface()
-    if SNAPSHOT.exists() and (broken := breaks(current, json.loads(SNAPSHOT.read_text("utf-8")))):
+    pinned = json.loads(SNAPSHOT.read_text("utf-8"))
+    if broken := breaks(current, pinned):
         raise SystemExit("\n".join(broken))
+    added = options(current).keys() - options(current | pinned).keys()
+    current = current | pinned | dict.fromkeys(added)
     lines = (f"{json.dumps(name)}: {json.dumps(current[name])}" for name in sorted(current))
     SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")

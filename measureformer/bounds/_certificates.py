@@ -155,7 +155,7 @@ def output_distance(
         with _computing():
             found = _scaled(margins, _log_w1_constant(model, mu, queries, radius))
     else:
-        passes, methods = len(margins), []
+        passes, methods = len(margins), list[_Method]()
         exact = prices.ellipsoids(passes, exact=True).within(limit)
         price = prices.ellipsoids(passes, exact=exact)
         if price.within(limit):

@@ -83,7 +83,7 @@ class _Sweep:
 
     def _at(self, node: Node) -> Array:
         """A node's images, which are 0 for the sources that come after it."""
-        images = self._images.get(node, at_rest(node, 0))
+        images = self._images[node] if node.moves else at_rest(node, 0)
         count = sum(len(source.sizes) * source.dim for source in self._sources)
         return library(images).concatenate([images, at_rest(node, count - images.shape[1])], axis=1)
 

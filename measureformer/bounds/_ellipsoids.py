@@ -126,8 +126,8 @@ class Ellipsoids:
             return {_Source(enclose(*pieces, rule.push(rule.push(own).mT))): None}, stages
         result: _Terms = {_Source(enclose(*pieces)): None} if pieces else {}
         if terms.get(first) and (jacobian := rule.own_jacobian()) is not None:
-            for source, matrix in terms[first].items():
-                result[source] = jacobian if matrix is None else matrix @ jacobian
+            for held, matrix in terms[first].items():
+                result[held] = jacobian if matrix is None else matrix @ jacobian
         return result, stages
 
 
@@ -136,7 +136,8 @@ def _added(first: _Terms, second: _Terms) -> _Terms:
     for source in first:
         if source in second:
             eye = identities(source.ellipsoids, 1, source.ellipsoids.shape[1])
-            total[source] = sum(eye if t[source] is None else t[source] for t in (first, second))
+            a, b = first[source], second[source]
+            total[source] = (eye if a is None else a) + (eye if b is None else b)
     return total
 
 
