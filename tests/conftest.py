@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 import os
 import re
@@ -16,6 +17,9 @@ if not os.environ.get("FULL_XLA"):
     if jax.__version_info__ < (0, 11):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+# Tracing makes millions of long-lived objects, which each collection would walk again.
+gc.set_threshold(100_000, 20, 100)
 
 settings.register_profile(
     "seeded",

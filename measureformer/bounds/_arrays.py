@@ -52,8 +52,8 @@ def slack(array: Array) -> float:
 
 
 def tiny(array: Array) -> float:
-    """Return a floor that is far below any size that matters, and still has a square."""
-    return math.sqrt(np.finfo(array.dtype).tiny) * 16
+    """Return a floor that is far below any size that matters, and far above underflow."""
+    return float(np.finfo(array.dtype).tiny) ** 0.6
 
 
 def root(squares: Array) -> Array:

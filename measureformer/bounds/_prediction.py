@@ -91,8 +91,10 @@ def largest_margin(
         linear = xp.clip((gaps / (slopes + tiny(slopes))).min(), 0, tiny(slopes) ** -0.25)
         search = _Search(0 * linear, linear, 1e-4 * linear, xp.asarray(passes))
         if scout is not None:
-            _, stages = _Test(scout, free, exact=exact).excess(search.trial)
-            guess = _forecast(stages, search.trial, slopes, gaps, search.proven, linear)
+            # Much below this margin, float32's floors would outweigh the remainders.
+            near = np.clip(np.float64(5e-5), search.trial, 1e-2 * linear)
+            _, stages = _Test(scout, free, exact=exact).excess(near)
+            guess = _forecast(stages, near, slopes, gaps, search.proven, linear)
             search = search._replace(trial=xp.maximum(0.98 * guess, search.trial), spare=passes - 1)
         return repeat(step, search, passes + 2, is_done).proven
 

@@ -27,7 +27,7 @@ def claim(report, name):
 
 
 def probe_layers(layer, mu):
-    return _probe._report(layer, from_cloud(mu, layer, 0), [], chosen_blocks(layer), {}, 0)
+    return _probe._report(layer, from_cloud(mu, layer, 0), None, [], chosen_blocks(layer), {}, 0)
 
 
 def dense_jacobian(layer, mu):
