@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from measureformer.bounds._arrays import Array, length, library, repeat, tiny
+from measureformer.bounds._arrays import Array, length, library, repeat, slack, tiny
 from measureformer.bounds._ellipsoids import Ellipsoids, Stage
 from measureformer.bounds._graph import Graph
 from measureformer.bounds._numbers import largest
@@ -68,6 +68,7 @@ def largest_margin(
     """
     test = _Test(graph, free, exact=exact)
     xp, gaps, slopes, excess = library(test.gaps), test.gaps, test.slopes, test.excess
+    rtol = max(rtol, slack(gaps))
 
     def step(search: _Search) -> _Search:
         over, stages = excess(search.trial)
@@ -76,6 +77,9 @@ def largest_margin(
         guess = _forecast(stages, search.trial, slopes, gaps, proven, failed)
         # A forecast is off by more the further it reaches, and it is better to fall short.
         guess = guess * xp.exp(-0.01 * abs(xp.log(guess / search.trial)) - rtol / 4)
+        # The used share grows at least in proportion, so this is sure to mend a near miss.
+        near_miss = (0 <= over) & (over < 0.02)
+        guess = xp.where(near_miss, search.trial / (1 + 1.5 * over + rtol), guess)
         middle = xp.sqrt(xp.where(proven > 0, proven, failed / 256)) * xp.sqrt(failed)
         # After a failure, a forecast that is wild or falls far short is worse than bisection.
         trusted = (over < 10) & (proven * (1 - rtol) <= guess) & (guess < failed)

@@ -18,7 +18,7 @@ from measureformer.bounds._ellipsoids import Ellipsoids
 from measureformer.bounds._graph import Graph
 from measureformer.bounds._local import log_norm_product
 from measureformer.bounds._matrices import longest_axes
-from measureformer.bounds._prediction import largest_margin
+from measureformer.bounds._prediction import _Test, largest_margin
 from measureformer.bounds._quadratic import QuadraticForms
 from measureformer.core import walk
 from tests.bounds import models
@@ -138,6 +138,18 @@ def test_no_attack_changes_a_label_within_the_certified_margin(freeze):
             found = [worst(lost_lead, factor * margin, model, mu, free, label, r) for r in rivals]
             used.append(max(found))
     assert max(used[::2]) < 0 < min(used[3::4])
+
+
+@pytest.mark.parametrize("name", ["deep", "post-norm", "llama"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_search_ends_at_the_largest_margin_that_passes(name, dtype):
+    for seed in range(3):
+        rng, free = np.random.default_rng(seed), np.ones(N, bool)
+        model = mf.Transformer(MODELS[name](rng, 1.0), mf.Pool())
+        graph = Graph.of(model, models.cloud(rng, N, uniform=True), dtype=dtype)
+        found = largest_margin(graph, free, exact=True, passes=40, rtol=1e-6, scout=None)
+        test = _Test(graph, free, exact=True)
+        assert test.excess(found)[0] < 0 and not test.excess(1.001 * found)[0] < 0
 
 
 def test_a_search_with_time_for_two_passes_still_comes_close():

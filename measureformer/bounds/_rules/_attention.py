@@ -14,6 +14,7 @@ from measureformer.bounds._arrays import (
     root,
     rows_at_once,
     slack,
+    tiny,
 )
 from measureformer.bounds._matrices import eigenvalue_bound, enclose, identities, outer, trace
 from measureformer.bounds._numbers import largest
@@ -150,7 +151,7 @@ class AttentionRule(Heads):
             sizes = self._squares(v)
 
             focus = p * p * value_sizes
-            focus = focus / root(focus.sum(-1, keepdims=True)) ** 2 + 1e-4
+            focus = focus / (focus.sum(-1, keepdims=True) + tiny(focus) ** 0.5) + 1e-4
             scores = _centred_scores(p, by_query, enclose(by_key, by_both), focus)
             on_moves = outer(p) * scores
             on_values = outer(p) * enclose(by_both, scores * scores / 4, metric=focus)
