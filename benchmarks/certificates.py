@@ -1,4 +1,4 @@
-"""How tight the certificates are, and what they cost: `python -m benchmarks.certificates [NAME...]`.
+"""Tightness and cost: `python -m benchmarks.certificates [NAME...]`.
 
 Each case runs once, in a process of its own. Those on pretrained models need the `hub` extra.
 """

@@ -27,20 +27,20 @@ class Price(NamedTuple):
     def refusal(self, limit: "Price") -> str:
         """Say that this is too much, and what to do."""
         return (
-            f"The tight certificate would take about {self.seconds:,.0f} s and "
-            f"{self.gibibytes:,.1f} GiB, against seconds={limit.seconds:g} and "
+            f"The tight certificate would take about {self.seconds:.3g} s and "
+            f"{self.gibibytes:.3g} GiB, against seconds={limit.seconds:g} and "
             f"gibibytes={limit.gibibytes:g}. Raise those, or certify fewer tokens or blocks."
         )
 
 
 class Prices:
-    """The prices of the methods for one model on n tokens."""
+    """The prices of the methods for one model on n tokens of some dimension."""
 
-    def __init__(self, model: Layer, n: int) -> None:
+    def __init__(self, model: Layer, n: int, dim: int) -> None:
         layers = walk.leaves(model)
         costs = [RULES[type(layer)].cost(layer, n) for layer in layers]
         self._n, self._stages = n, len(layers)
-        self._d = max((cost.width for cost in costs), default=1)
+        self._d = max([dim, *(cost.width for cost in costs)])
         self._size = n * self._d
         self._push = sum(cost.push + ENTRYWISE * self._size for cost in costs)
         self._curvature = sum(cost.curvature for cost in costs)

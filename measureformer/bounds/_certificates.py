@@ -27,11 +27,19 @@ from measureformer.bounds._ellipsoids import Ellipsoids
 from measureformer.bounds._graph import Graph, require_rules
 from measureformer.bounds._local import log_norm_product
 from measureformer.bounds._matrices import block_norm, longest_axes
-from measureformer.bounds._numbers import as_number, largest, read_number, require_choice
+from measureformer.bounds._numbers import (
+    as_number,
+    exp,
+    largest,
+    log_sum,
+    read_number,
+    require_choice,
+    times,
+)
 from measureformer.bounds._parts import NotCovered
 from measureformer.bounds._prediction import largest_margin, logit_gaps
 from measureformer.bounds._quadratic import QuadraticForms
-from measureformer.core import Layer, Measure, require_measure, unfrozen, walk
+from measureformer.core import Layer, Measure, Transformer, require_measure, unfrozen, walk
 
 Metric = Literal["winf", "w1"]
 # Takes the model, the measure, the margin and the queries to a bound.
@@ -90,7 +98,7 @@ def log_local_lipschitz(
         1.5
     """
     margin, limit = read_number(margin, "margin"), _limit(seconds, gibibytes)
-    prices = _prices(model, mu, queries)
+    prices, model = _prices(model, mu, queries), _reading(model, queries)
     methods: list[_Method] = []
     price = prices.quadratic(1)
     if is_concrete(margin) and margin == 0:
@@ -162,8 +170,16 @@ def output_distance(
             whole = exact and prices.jacobian().within(Price(seconds - price.seconds, gibibytes))
             methods.append(functools.partial(_by_ellipsoids, free, exact, whole))
         fallback = functools.partial(_by_norm_product, free)
-        found = _least(methods, fallback, price.refusal(limit), model, mu, margins, queries)
-    return _number(found if np.ndim(margin) else found[0])
+        model, refusal = _reading(model, queries), price.refusal(limit)
+
+        def at(margins: Array) -> Array:
+            return _least(methods, fallback, refusal, model, mu, margins, queries)
+
+        if len(margins) == 1 or is_concrete(model, mu, margins, queries):
+            found = at(margins)
+        else:  # One margin's overflow must not spoil another's derivative.
+            found = jax.vmap(at)(margins[:, None])[:, 0]
+    return _number(found if _is_vector(margin) else found[0])
 
 
 def certified_margin(
@@ -208,7 +224,9 @@ def certified_margin(
     price = prices.ellipsoids(2 * (metric == "winf"), exact=exact and metric == "winf")
     if not price.within(limit):
         raise NotCovered(price.refusal(limit))
-    with _computing():
+
+    @_computing()
+    def negated(model: Layer, mu: Measure, radius: Array) -> Array:
         graph = Graph.of(model, mu, keep_first=True)
         xp = library(graph.weights)
         if metric == "winf":
@@ -222,7 +240,11 @@ def certified_margin(
             # Unless the output is a point mass, W1 does not hold row 0 in place.
             gap = logit_gaps(graph)[0].min() * graph.output.is_pooled / math.sqrt(2)
             found = gap * xp.exp(-_log_w1_constant(model, mu, None, radius))
-        return _number(xp.where(found > 0, found, 0))
+        return xp.where(found > 0, -found, xp.inf)
+
+    # Where nothing is proven, `least` makes the derivative 0 rather than NaN.
+    found = least([negated], model, mu, read_number(radius, "radius", infinite=True))
+    return _number(library(found).where(found < 0, -found, 0))
 
 
 def _limit(seconds: float, gibibytes: float) -> Price:
@@ -238,13 +260,23 @@ def _prices(model: Layer, mu: Measure, queries: Measure | None = None) -> Prices
     require_rules(model)
     require_measure(mu)
     require_measure(mu if queries is None else queries, "queries")
-    return Prices(model, max(len(cloud.points) for cloud in (mu, queries) if cloud is not None))
+    shapes = [cloud.points.shape for cloud in (mu, queries) if cloud is not None]
+    return Prices(model, *map(int, np.max(shapes, axis=0)))
+
+
+def _reading(model: Layer, queries: Measure | None) -> Layer:
+    """At fixed queries, a model that ignores its context stays as still as the identity does."""
+    return model if queries is None or walk.readers(model) else Transformer()
+
+
+def _is_vector(margin: Any) -> bool:
+    return isinstance(margin, Sequence) or np.ndim(margin) > 0
 
 
 def _margins(margin: Any) -> Array:
-    if np.ndim(margin) > 1 or not np.size(margin):
-        raise ValueError(f"margin must be a number or a vector, but has shape {np.shape(margin)}.")
-    margins = [read_number(one, "margin") for one in (margin if np.ndim(margin) else [margin])]
+    margins = [read_number(one, "margin") for one in (margin if _is_vector(margin) else [margin])]
+    if not margins:
+        raise ValueError("margin is empty; pass a number, or a vector of them.")
     return library_for(margins).asarray(margins)
 
 
@@ -270,8 +302,7 @@ def _least(tight: list[_Method], fallback: _Method, refusal: str, *arguments: An
             return library_for(arguments).full(np.shape(arguments[2]), math.inf)
 
     model, _, _, queries = arguments
-    ignores_context = queries is not None and not walk.readers(model)
-    methods = [or_nothing, *tight * (not ignores_context)]
+    methods = [or_nothing, *tight * (queries is None or bool(walk.readers(model)))]
     found = least([_computing()(method) for method in methods], *arguments)
     if not tight:
         warnings.warn(f"Only the product of norms was used. {refusal}", stacklevel=3)
@@ -328,12 +359,13 @@ def _by_norm_product(
     free: np.ndarray, model: Layer, mu: Measure, margins: Array, queries: Measure | None
 ) -> Array:
     xp = library_for(model, mu, margins, queries)
-    weights = xp.exp(xp.asarray(mu.log_weights, float))
+    log_weights = xp.asarray(mu.log_weights, float)
+    log_share = log_sum(xp.where(free, log_weights, -math.inf)) - log_sum(log_weights)
 
     def distance(margin: Array) -> Array:
-        return _scaled(margin, log_norm_product(model, mu, margin[0], queries))
+        return _scaled(margin, log_norm_product(model, mu, margin[0], queries) + log_share)
 
-    return in_blocks(distance, xp.asarray(margins), size=1) * (weights @ free / weights.sum())
+    return in_blocks(distance, xp.asarray(margins), size=1)
 
 
 def _log_w1_constant(model: Layer, mu: Measure, queries: Measure | None, radius: float) -> Array:
@@ -350,6 +382,7 @@ def _log_w1_constant(model: Layer, mu: Measure, queries: Measure | None, radius:
             f"radius is {radius:.6g}, and the atoms reach {reach(mu):.6g} from the origin; "
             "pass a radius that holds them all."
         )
+    jax.eval_shape(type(model).__call__, model, mu, queries)  # raises if they do not fit
     if walk.reads_positions(model):
         return xp.asarray(math.inf)
     side: dict[str, Any] = (
@@ -364,9 +397,6 @@ def _log_w1_constant(model: Layer, mu: Measure, queries: Measure | None, radius:
 def _scaled(margins: Array, log_constant: Array) -> Array:
     """Return margin · L, which is 0 at a margin of 0 whatever L is."""
     xp = library(margins, log_constant)
-    known = xp.exp(xp.where(log_constant < math.inf, log_constant, 0))
-    return xp.where(
-        margins == 0,
-        0,
-        xp.where((log_constant < math.inf) & (margins > 0), margins * known, xp.inf),
-    )
+    known = (log_constant < math.inf) & (margins > 0)
+    product = times(margins, exp(xp.where(known, log_constant, 0)))
+    return xp.where(margins == 0, 0, xp.where(known, product, xp.inf))

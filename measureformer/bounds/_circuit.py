@@ -99,16 +99,20 @@ def _traced(bound: Callable[..., Array], options: Any, *arguments: Any) -> jax.A
     def checked(model: Layer, *data: Any) -> jax.Array:
         with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
             result = bound(Circuit(model, jnp), *data, **dict(options))
-        valid = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]
-        valid += [_is_valid(item) for item in data if item is not None]
-        return jnp.where(jnp.stack(valid).all(), jnp.asarray(result, float), jnp.inf)
+        return jnp.where(are_valid(model, *data), jnp.asarray(result, float), jnp.inf)
 
     return differentiable_once(least([checked], *arguments))
 
 
+def are_valid(model: Layer, *data: Any) -> jax.Array:
+    """Whether traced arguments would have passed the checks on the host."""
+    valid = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]
+    return jnp.stack([*valid, *(_is_valid(item) for item in data if item is not None)]).all()
+
+
 def _is_valid(item: Measure | jax.Array) -> jax.Array:
     if not isinstance(item, Measure):
-        return ~jnp.isnan(item)
+        return ~jnp.isnan(item).any()
     real = item.log_weights != -jnp.inf
     finite = jnp.isfinite(item.log_weights) & jnp.isfinite(item.points).all(axis=1)
     return real.any() & (finite | ~real).all()

@@ -8,7 +8,7 @@ the lossy way.
 import dataclasses
 from typing import NamedTuple
 
-from measureformer.bounds._arrays import Array, library, root, sum_of_blocks
+from measureformer.bounds._arrays import Array, library, root, sum_of_blocks, tiny
 from measureformer.bounds._graph import Graph, Node, at_rest
 from measureformer.bounds._matrices import (
     enclose,
@@ -83,9 +83,9 @@ class Ellipsoids:
         graph, stages = self._graph, []
         terms: dict[Node, _Terms] = {graph.input: {}}
         if self._linear is None:
-            radii = (margin * self._moving)[:, None, None]
+            squares = (_squared(margin) * self._moving)[:, None, None]
             terms[graph.input] = {
-                _Source(radii**2 * identities(radii, 1, graph.input.shape[1])): None
+                _Source(squares * identities(squares, 1, graph.input.shape[1])): None
             }
         for node in graph.stages:
             if isinstance(node.rule, Addition):
@@ -108,7 +108,7 @@ class Ellipsoids:
             whole, exact = dict(lossy), 0 * margin
             for source in whole:
                 if self._linear is not None and source.moves:
-                    linear = margin**2 * self.linear_at(source)
+                    linear = _squared(margin) * self.linear_at(source)
                     whole[source], exact = enclose(whole[source], linear), _size(linear)
                 whole[source] = thickened(whole[source])
             pieces = rule.remainder(*(whole[source] for source in node.inputs))
@@ -155,6 +155,10 @@ def _enclosed(node: Node, terms: _Terms) -> Array:
         for source, matrix in terms.items()
     ]
     return enclose(*pieces) if pieces else at_rest(node, node.shape[1])
+
+
+def _squared(margin: Array) -> Array:
+    return margin**2 + tiny(margin)  # which cannot underflow
 
 
 def _size(ellipsoids: Array) -> Array:

@@ -19,8 +19,9 @@ from measureformer.bounds._arrays import (
     rows_at_once,
     slack,
     special,
+    tiny,
 )
-from measureformer.bounds._circuit import read
+from measureformer.bounds._circuit import are_valid, read
 from measureformer.bounds._matrices import block_norm, identities
 from measureformer.bounds._numbers import as_array
 from measureformer.bounds._rules import RULES
@@ -56,7 +57,7 @@ class Node:
         """Return the same atoms at a rule's output, which by default is pooled if its input is."""
         is_pooled = inputs[0].is_pooled if is_pooled is None else is_pooled
         moves = any(node.moves for node in inputs)
-        return Node(self.tokens.at(rule.output), rule, inputs, moves, is_pooled)
+        return Node(self.tokens.at(rule.output, rule.terms), rule, inputs, moves, is_pooled)
 
     def add(self, other: "Node") -> "Node":
         """Return the sum, row by row."""
@@ -110,7 +111,12 @@ class Graph:
             model = jax.tree.map(lambda leaf: as_array(leaf, "the model's weights"), model)
         context = _read_tokens(xp, mu, "mu", keep_first, dtype)
         fixed = None if queries is None else _read_tokens(xp, queries, "queries", False, dtype)
-        return cls(jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), model), context, fixed)
+        graph = cls(jax.tree.map(lambda leaf: xp.asarray(leaf, dtype), model), context, fixed)
+        if xp is not np:
+            graph.rounding = xp.where(
+                are_valid(model, mu, queries, traced), graph.rounding, math.inf
+            )
+        return graph
 
     def __init__(self, model: Layer, context: Tokens, queries: Tokens | None = None) -> None:
         xp, self.input = library(context.points), Node(context)
@@ -192,9 +198,11 @@ class Graph:
         return self.per_weight(block_norm(weighted[:, :, None]), tokens)
 
     def per_weight(self, costs: Array, tokens: Array = slice(None)) -> Array:
-        """Divide by each token's weight. Padding gets 0."""
-        xp, real = library(costs), self.input.tokens.log_weights[tokens] != -math.inf
-        return xp.where(real, costs / xp.where(real, self.weights[tokens], 1), 0)
+        """Divide by each token's weight. Padding gets 0, and one too light to divide by, inf."""
+        xp, weights = library(costs), self.weights[tokens]
+        heavy = weights > tiny(weights)
+        otherwise = xp.where(self.input.tokens.log_weights[tokens] == -math.inf, 0, math.inf)
+        return xp.where(heavy, costs / xp.where(heavy, weights, 1), otherwise)
 
 
 def require_rules(model: Layer) -> None:
@@ -216,7 +224,7 @@ def _read_tokens(xp: ModuleType, mu: Measure, name: str, keep_first: bool, dtype
     if mu.positions is not None:
         positions = xp.asarray(mu.positions, int)[rows].reshape(len(rows), -1)
     log_weights = log_weights - special(points).logsumexp(log_weights)
-    return Tokens(points, log_weights, positions, matter, rows)
+    return Tokens(points, abs(points), log_weights, positions, matter, rows)
 
 
 def pulled(node: Node, rows: Array) -> dict[Node, Array]:

@@ -25,7 +25,9 @@ def logit_gaps(graph: Graph) -> tuple[Array, Array]:
         )
     eye, label = xp.eye(classes, dtype=logits.dtype), logits.argmax()
     contrasts = eye[label][None] - eye[(label + xp.arange(1, classes)) % classes]
-    return contrasts @ logits - (graph.rounding - 1) * 2 * largest(abs(logits)), contrasts
+    return contrasts @ logits - (graph.rounding - 1) * 2 * largest(
+        graph.output.tokens.terms[0]
+    ), contrasts
 
 
 class _Test:
@@ -50,7 +52,8 @@ class _Search(NamedTuple):
     proven: Array
     failed: Array
     trial: Array
-    spare: Array  # passes
+    spare: Array  # passes, which may go below 0 while they fail
+    has_passed: Array
 
 
 def largest_margin(
@@ -77,30 +80,29 @@ def largest_margin(
         guess = _forecast(stages, search.trial, slopes, gaps, proven, failed)
         # A forecast is off by more the further it reaches, and it is better to fall short.
         guess = guess * xp.exp(-0.01 * abs(xp.log(guess / search.trial)) - rtol / 4)
-        # The used share grows at least in proportion, so this is sure to mend a near miss.
-        near_miss = (0 <= over) & (over < 0.02)
-        guess = xp.where(near_miss, search.trial / (1 + 1.5 * over + rtol), guess)
         middle = xp.sqrt(xp.where(proven > 0, proven, failed / 256)) * xp.sqrt(failed)
         # After a failure, a forecast that is wild or falls far short is worse than bisection.
-        trusted = (over < 10) & (proven * (1 - rtol) <= guess) & (guess < failed)
-        trusted &= (over < 0) | (guess > middle)
-        # The search does not end on a failure, if another pass or two can help it.
-        spare = xp.where(over < 0, search.spare - 1, xp.maximum(search.spare - 1, 1))
-        return _Search(proven, failed, xp.where(trusted, guess, middle), spare)
+        trusted = (over < 0) | ((over < 10) & (guess > middle))
+        # The used share grows at least in proportion, so this step mends a failure for certain.
+        is_certain = (over >= 0) & (over < 1e6) & ((over < 0.02) | (search.spare <= 0))
+        guess = xp.where(is_certain, search.trial / (1 + 1.1 * over + rtol), guess)
+        trusted = (trusted | is_certain) & (proven * (1 - rtol) <= guess) & (guess < failed)
+        return _Search(proven, failed, xp.where(trusted, guess, middle), search.spare - 1, over < 0)
 
     def is_done(search: _Search) -> Array:
-        return (search.spare <= 0) | ~(search.trial > search.proven * (1 + rtol))
+        has_settled = ~(search.trial > search.proven * (1 + rtol))
+        return has_settled | (search.has_passed & (search.spare <= 0))
 
     def solve(*_: object) -> Array:
         linear = xp.clip((gaps / (slopes + tiny(slopes))).min(), 0, tiny(slopes) ** -0.25)
-        search = _Search(0 * linear, linear, 1e-4 * linear, xp.asarray(passes))
+        search = _Search(0 * linear, linear, 1e-4 * linear, xp.asarray(passes), xp.asarray(False))
         if scout is not None:
             # Much below this margin, float32's floors would outweigh the remainders.
             near = np.clip(np.float64(5e-5), search.trial, 1e-2 * linear)
             _, stages = _Test(scout, free, exact=exact).excess(near)
             guess = _forecast(stages, near, slopes, gaps, search.proven, linear)
             search = search._replace(trial=xp.maximum(0.98 * guess, search.trial), spare=passes - 1)
-        return repeat(step, search, passes + 2, is_done).proven
+        return repeat(step, search, passes + 3, is_done).proven
 
     if xp is np:
         margin = solve()

@@ -11,7 +11,7 @@ import numpy as np
 
 from measureformer.bounds._arrays import Array, in_blocks, library, root, slack
 from measureformer.bounds._graph import Graph, Node, at_rest, pulled
-from measureformer.bounds._matrices import confirmed_top, gram_blocks, identities
+from measureformer.bounds._matrices import confirmed_top, gram_blocks, identities, thickened
 from measureformer.bounds._numbers import largest, top_eigenvalue
 from measureformer.bounds._rules._rule import CAP
 
@@ -90,6 +90,8 @@ class QuadraticForms:
             while form:
                 (a, b), block = form.popitem()
                 if node.inputs[a].moves and node.inputs[b].moves:
+                    if a == b:  # Later products may cancel, and must not leave less than 0.
+                        block = thickened(block) if block.ndim == 3 else block * _own_raised(block)
                     _add(blocks, node.inputs[a], node.inputs[b], block, mirrored=a != b)
         return blocks.get((self._graph.input, self._graph.input))
 
@@ -125,6 +127,10 @@ def _add(blocks: _Blocks, a: Node, b: Node, block: Array, *, mirrored: bool = Fa
     blocks[a, b] = blocks[a, b] + block if (a, b) in blocks else block
     if mirrored:
         _add(blocks, b, a, _mirror(block))
+
+
+def _own_raised(block: Array) -> Array:
+    return 1 + slack(block) * identities(block, 1, len(block))[0, :, :, None, None]
 
 
 def _mirror(block: Array) -> Array:

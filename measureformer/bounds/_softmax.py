@@ -20,7 +20,7 @@ from measureformer.bounds._numbers import (
     sqrt,
     traced_error,
 )
-from measureformer.bounds._parts import Heads, Map, Normaliser
+from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered
 from measureformer.core import Cloud, Measure, require_measure
 
 # A certificate visits every pair of tokens: this many take about a minute for each head.
@@ -162,7 +162,7 @@ class Softmax:
         visible = self._layer.sees(positions[:, 0], self._context.positions[:, 0])
         # In a trace such a query's shares are NaN, which stands for no bound.
         if library(visible) is np and not visible.any(axis=1).all():
-            raise ValueError(
+            raise NotCovered(
                 f"Under this model's {self._layer.mask_name} a query sees no token at all. "
                 "Drop that query, or check the positions."
             )

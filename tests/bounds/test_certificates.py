@@ -155,11 +155,19 @@ def test_the_search_ends_at_the_largest_margin_that_passes(name, dtype):
 def test_a_search_with_time_for_two_passes_still_comes_close():
     rng = np.random.default_rng(0)
     model, mu = classifier(rng), models.cloud(rng, 200, uniform=True)
-    seconds = Prices(model, 200).ellipsoids(2, exact=False).seconds
+    seconds = Prices(model, 200, DIM).ellipsoids(2, exact=False).seconds
     hurried = bounds.certified_margin(model, mu, seconds=seconds)
     graph, free = Graph.of(model, mu), np.ones(200, bool)
     best = largest_margin(graph, free, exact=False, passes=20, rtol=0.01, scout=None)
     assert 0.3 * best < hurried <= 1.02 * best
+    for seed in range(6):  # Where kinks set the limit, forecasts overshoot again and again.
+        model = mf.Transformer(MODELS["deep"](np.random.default_rng(seed), 1.0), mf.Pool())
+        graph = Graph.of(model, models.cloud(rng, 32, uniform=True))
+        hurried, best = (
+            largest_margin(graph, free, exact=True, passes=passes, rtol=0.01, scout=None)
+            for passes in (2, 20)
+        )
+        assert 0.3 * best < hurried <= 1.02 * best
 
 
 def test_every_rival_counts_and_not_only_the_runner_up():
@@ -226,6 +234,52 @@ def test_a_token_on_a_kink_gets_the_steeper_side():
     assert bounds.output_distance(model, mf.Measure([0.0]), margin=0.1) == pytest.approx(0.3)
 
 
+def test_attention_on_tokens_that_coincide_keeps_the_curvature_before_it():
+    """Its form then cancels, and rounding must not leave a large negative one."""
+    layer, squash = one_head(1), mf.MLP(mf.Linear([[1.0]]), mf.Linear([[1.0]]), "tanh")
+    mu, steepest = mf.Measure([1.0, 2.0], [1, 2]), 1 / np.cosh(0.5) ** 2
+    found = bounds.log_local_lipschitz(mf.Transformer(squash, mf.Pool(), layer), mu, margin=0.5)
+    assert steepest <= math.exp(found) < 2 * steepest
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        model = mf.Transformer(squash, *(one_head(*rng.normal(size=2)) for _ in range(6)))
+        mu = mf.Measure(rng.uniform(0.5, 3, 2), rng.uniform(1, 2, 2))
+        moved = jacobian(model, mu.replace(points=mu.points - 0.05))[:, 0, :, 0]
+        slope = (mu.weights @ abs(moved) / mu.weights).max()
+        assert slope <= QuadraticForms(Graph.of(model, mu)).lipschitz(0.05, [0.8]) < math.inf
+
+
+def test_a_token_too_light_for_its_weight_to_be_a_float_still_counts():
+    model = mf.MLP(mf.Linear([[1.0, -1.0]]), mf.Linear([[0.1], [0.001]]))
+    for light in -700, -744, -800:
+        mu = mf.Measure([-1.0, 1.0], log_weights=[0, light])
+        for margin in 0.0, 1e-3:
+            assert bounds.log_local_lipschitz(model, mu, margin=margin) >= math.log(0.1)
+    # The query at 1 gives a share of e⁻⁴ to the token at 1.
+    mu, queries = mf.Measure([0.0, 1.0], log_weights=[0, -800]), mf.Measure([1.0])
+    found = bounds.output_distance(one_head(796), mu, margin=1e-6, freeze=[0], queries=queries)
+    assert found > 1e-6 * 796 * math.exp(-4) * 0.95
+
+
+def test_cancellation_in_a_linear_layer_counts_as_rounding():
+    for seed in range(20):
+        rng, free = np.random.default_rng(seed), np.ones(16, bool)
+        weight = rng.normal(size=(DIM, 2)).astype("f4")
+        model = mf.Transformer(mf.Pool(), mf.Linear(weight, -2000 * weight.sum(0)))
+        mu = mf.Measure((2000 + rng.normal(size=(16, DIM))).astype("f4"))
+        graph = Graph.of(model, mu, dtype=np.float32)
+        rough = largest_margin(graph, free, exact=True, passes=9, rtol=1e-6, scout=None)
+        assert rough <= bounds.certified_margin(model, mu)
+
+
+def test_outputs_that_do_not_depend_on_the_context_do_not_move():
+    rng = np.random.default_rng(0)
+    mu = mf.Measure(rng.normal(size=(2, DIM)), positions=[1, 2])
+    early = mf.Measure(rng.normal(size=(2, DIM)), positions=[0, 0])
+    for model in attention(rng, causal=True), gated(rng, "silu"):
+        assert bounds.output_distance(model, mu, margin=0.1, queries=early) < 1e-50
+
+
 def test_a_norm_at_its_singular_point_gives_no_bound():
     layer, mu = mf.Norm(np.ones(2), eps=0.0), mf.Measure([[1.0, 1.0], [1.0, 2.0]])
     assert bounds.log_local_lipschitz(layer, mu, margin=1e-9) == math.inf
@@ -272,6 +326,8 @@ def test_what_is_too_costly_is_skipped_or_refused_with_its_cost():
             bound(rotary, large, margin=1e-3)
     with pytest.raises(bounds.NotCovered, match="would take about"):
         bounds.certified_margin(rotary, large)
+    with pytest.warns(UserWarning, match="product of norms"):
+        bounds.log_local_lipschitz(mf.Pool(), models.cloud(rng, 256, 384), margin=0.1)
 
 
 @given(st.integers(-150, 150), st.integers(-300, 3), st.floats(-600, 0), models.seeds)

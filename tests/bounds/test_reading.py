@@ -156,11 +156,11 @@ def test_bad_values_are_refused(call, message):
         call(one_head(1.0), mf.Measure([0.0, 1.0]))
 
 
-def test_a_query_that_sees_nothing_is_refused():
+def test_a_query_that_sees_nothing_is_refused_by_the_product_of_norms():
     mu, queries = mf.Measure([0.0], positions=[5]), mf.Measure([0.0], positions=[1])
     with pytest.raises(ValueError, match="sees no token"):
         bounds.log_local_lipschitz(
-            one_head(1.0).replace(causal=True), mu, margin=0, queries=queries
+            one_head(1.0).replace(causal=True), mu, margin=0, queries=queries, seconds=0
         )
 
 

@@ -64,6 +64,19 @@ def test_a_sweep_in_float32_is_a_little_above_float64_and_bad_values_give_no_bou
                 assert exact <= found[k] <= exact + 0.01 * abs(exact)
 
 
+def test_a_margin_with_no_bound_spoils_no_gradient_and_a_bad_value_gives_no_bound():
+    mu, zeros = mf.Measure([[1.0], [2.0]]), jnp.zeros((1, 2))
+    assert not jax.jit(jax.grad(lambda w: safe_margin(mf.Linear(w), mu, 0)))(zeros).any()
+
+    @jax.jit
+    def first(margin, bias):
+        model = mf.Norm(jnp.ones(1), bias, eps=1.0, rms=True)
+        return jax.value_and_grad(lambda e: distance(model, mu, [e, 1e4 * e])[0])(margin)
+
+    assert first(1e-3, jnp.zeros(1))[1] == pytest.approx(0.5 * 2**-1.5, rel=0.02)
+    assert first(1e-3, jnp.full(1, jnp.nan))[0] == first(-1.0, jnp.zeros(1))[0] == np.inf
+
+
 def test_a_second_derivative_is_refused():
     for bound in bounds.log_lipschitz, lambda f, radius: distance(f, mf.Measure([0, 1]), radius):
         with pytest.raises(TypeError, match="first derivatives only"):

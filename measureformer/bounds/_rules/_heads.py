@@ -17,11 +17,13 @@ from measureformer.bounds._arrays import (
     Array,
     constant,
     contract,
+    epsilon,
     in_blocks,
     kept_on_host,
     length,
     library,
     rows_at_once,
+    slack,
 )
 from measureformer.bounds._matrices import identities
 from measureformer.bounds._rules._rule import Rule, Tokens, affine, times
@@ -108,7 +110,8 @@ class Heads(Rule):
         self.output = xp.tensordot(mixed, self.out, 2)
         if layer.out.bias is not None:
             self.output = self.output + layer.out.bias[None]
-        self.condition = 1 + (length(self.q).max(0) * length(k).max(0)).max()
+        scores = _largest_head(self.q, self.query, queries) * _largest_head(k, self.key, context)
+        self.condition = 1 + scores.max()
         self._narrow = max(len(self.key.weight), self.out.shape[2]) <= NARROW
 
     def centred(self, keys: Array, rows: Array = slice(None)) -> Array:
@@ -196,6 +199,15 @@ class Heads(Rule):
         return swapped(
             in_blocks(lambda *few: swapped(f(*swapped(few))), *swapped(moves), size=size)
         )
+
+
+def _largest_head(heads: Array, projection: Projection, tokens: Tokens) -> Array:
+    """The size of each head's queries or keys, as far as their rounding is concerned."""
+    cancelled = (length(tokens.terms) - length(tokens.points)).max()
+    size = length(heads).max(0) + cancelled * length(projection.weight, 0).max(1)
+    if projection.turns is None:
+        return size
+    return size * (1 + abs(tokens.positions).max() * epsilon(size) / slack(size))  # type: ignore[arg-type]
 
 
 def _visible(layer: Attention, queries: Tokens, context: Tokens) -> Array:

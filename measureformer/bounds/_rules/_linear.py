@@ -1,5 +1,7 @@
 """The layers and the connections that are linear, and so have no curvature."""
 
+import jax
+
 from measureformer.bounds._arrays import Array, contract, library, root, special
 from measureformer.bounds._matrices import trace
 from measureformer.bounds._rules._rule import (
@@ -21,6 +23,7 @@ class LinearRule(Rule):
 
     def __init__(self, layer: Linear, tokens: Tokens) -> None:
         self._weight, self.output = layer.weight, affine(layer, tokens.points)
+        self.terms = affine(jax.tree.map(abs, layer), tokens.terms)
 
     @staticmethod
     def cost(layer: Linear, n: int) -> Cost:
@@ -45,7 +48,7 @@ class Addition(Rule):
 
     def __init__(self, first: Tokens, second: Tokens) -> None:
         require_dim(second.points, first.points.shape[1])
-        self.output = first.points + second.points
+        self.output, self.terms = first.points + second.points, first.terms + second.terms
 
     def push(self, *moves: Array) -> Array:
         return moves[0] + moves[1]
@@ -61,6 +64,7 @@ class Mixing(Rule):
 
     def __init__(self, shares: Array, tokens: Tokens) -> None:
         self._shares, self.output = shares, shares @ tokens.points
+        self.terms = shares @ tokens.terms
 
     def push(self, *moves: Array) -> Array:
         return contract("ij,jra->ira", self._shares, moves[0])

@@ -2,6 +2,8 @@
 
 import copy
 
+import jax
+
 from measureformer.bounds._activations import ACTIVATIONS
 from measureformer.bounds._arrays import (
     Array,
@@ -46,7 +48,8 @@ class MLPRule(Rule):
         self._u = xp.ones_like(self._z) if layer.gate is None else affine(layer.up, x)
         self._active, self._slopes = self._f.apply(self._z), self._f.derivative(1, self._z)
         self.output = affine(layer.down, self._active * self._u)
-        terms = abs(x) @ abs(self.first) + abs(self._z)
+        self.terms = affine(jax.tree.map(abs, layer.down), abs(self._active * self._u))
+        terms = tokens.terms @ abs(self.first) + abs(self._z)
         # A unit that reads nothing never crosses its kink.
         reads = (self.first != 0).any(0)[None]
         self._to_kink = xp.where(reads, xp.maximum(abs(self._z) - slack(x) * terms, 0), 1.0)

@@ -30,7 +30,7 @@ class NormRule(Rule):
         self.output = self._unit * self._gain[None]
         if layer.bias is not None:
             self.output = self.output + layer.bias[None]
-        self.condition = 1 + (length(x) / self._rho).max()
+        self.condition = 1 + (length(tokens.terms) / self._rho).max()
 
     @staticmethod
     def cost(layer: Norm, n: int) -> Cost:

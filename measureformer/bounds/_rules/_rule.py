@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from measureformer.bounds._arrays import Array, library, root
+from measureformer.bounds._arrays import Array, constant, library, root
 
 CAP = 0.7
 """The r̄ of the quadratic form: no stage's move may exceed it, in that stage's own form."""
@@ -27,14 +27,19 @@ class Tokens:
     """The tokens at one point of a model. Under a trace they include their padding."""
 
     points: Array
+    terms: Array  # what the points would be if nothing had cancelled; rounding goes by this
     log_weights: Array
     positions: Array | None
     matter: Array  # which of them are read from the output
     rows: np.ndarray  # where each was in the measure as given
 
-    def at(self, points: Array) -> "Tokens":
-        """Return the same atoms at new points."""
-        return dataclasses.replace(self, points=points)
+    def at(self, points: Array, terms: Array | None) -> "Tokens":
+        """Return the same atoms at new points. Padding copies a real one, and so meets no kink."""
+        arrays = points, abs(points) if terms is None else terms
+        if len(points) == len(self.matter):
+            xp, real = library(points), self.matter.argmax()
+            arrays = tuple(xp.where(self.matter[:, None], a, a[real][None]) for a in arrays)  # type: ignore[assignment]
+        return dataclasses.replace(self, points=arrays[0], terms=constant(arrays[1]))
 
 
 class Cost(NamedTuple):
@@ -56,12 +61,14 @@ class Rule:
 
     Attributes:
         output: The output's points.
+        terms: Those of the output, if they can be larger than its points.
         condition: By what factor the layer's derivative can magnify a rounding error.
         is_smooth: Whether the layer is differentiable at these tokens, whatever the rounding.
     """
 
     is_linear: ClassVar[bool] = False  # if so, `curvature` and `remainder` are never called
     output: Array
+    terms: Array | None = None
     condition: Array = 1.0
     is_smooth: Array = True
 
