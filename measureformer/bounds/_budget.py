@@ -53,7 +53,7 @@ class Prices:
         return Price(work / _PER_SECOND, (numbers + self._kept) / _GIBIBYTE)
 
     def _block_norms(self) -> float:
-        return self._size**2 * (1000 + 10 * ENTRYWISE + self._d) + 20 * self._size * self._d**2
+        return self._size**2 * (1000 + 100 * ENTRYWISE + self._d) + 20 * self._size * self._d**2
 
     def slopes(self) -> Price:
         """Of the constant at the centre, a column at a time."""

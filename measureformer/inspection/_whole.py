@@ -16,7 +16,7 @@ from measureformer.inspection._tokens import TokenSet, from_cloud, weight_count
 
 # The searches for slivers and for a Hölder exponent call the model thousands of times.
 _SEARCH_WEIGHTS, _SLIVER_TOKENS = 50_000, 128
-_SECONDS = 8.0  # for a method of the local certificate
+_SECONDS = 3.0  # for a method of the local certificate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,10 +37,11 @@ class AttentionRule(Heads):
         push = 4 * n * d * inner + n * n * (4 * inner + 6 * ENTRYWISE * heads)
         push += 12 * ENTRYWISE * n * inner
         pairs = n * n * (9 * inner**2 + ENTRYWISE * heads * (10 * inner + 60 * heads + 50))
+        form = 3 * d * inner * (d + 8 * ENTRYWISE) + 2 * n * inner**2 / heads
         return Cost(
             width=max(d, inner),
             push=n * d * (n * d + 4 * ENTRYWISE) if d <= NARROW else push,
-            curvature=n * n * (3 * d * inner * (d + 8 * ENTRYWISE) + 2 * n * inner**2 / heads),
+            curvature=n * n * (form + 1000 * ENTRYWISE * heads),
             ellipsoids=pairs
             + min(n, _FOCUSED) ** 3 * (heads**2 + 5 * ENTRYWISE)
             + 20 * n * d * inner**2,
