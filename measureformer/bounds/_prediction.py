@@ -25,9 +25,8 @@ def logit_gaps(graph: Graph) -> tuple[Array, Array]:
         )
     eye, label = xp.eye(classes, dtype=logits.dtype), logits.argmax()
     contrasts = eye[label][None] - eye[(label + xp.arange(1, classes)) % classes]
-    return contrasts @ logits - (graph.rounding - 1) * 2 * largest(
-        graph.output.tokens.terms[0]
-    ), contrasts
+    rounding = 2 * (graph.rounding - 1) * largest(graph.output.tokens.terms[0])
+    return contrasts @ logits - rounding, contrasts
 
 
 class _Test:
