@@ -88,18 +88,17 @@ class AttentionRule(Heads):
         weights = self.p + 1e-4 * self.visible
 
         def sizes(dq: Array, dk: Array, dv: Array) -> Array:
-            whole = _squares(dv + 0 * weights[..., None], metric)
-            dq, dk, dv = dq[0], self.centred(dk[0]), self.centred(dv[0])
+            # Where tokens coincide, centring alone would leave rounding to set the balances.
+            dq, dk, dv = dq[0], *(self.centred(move[0]) + move / 100 for move in (dk, dv))
             scores = (dq[:, None] * keys + self.q[:, None] * dk).sum(-1)
-            squares = whole, _squares(dv, metric), scores**2, (dk**2).sum(-1)
+            squares = _squares(dv, metric), scores**2, (dk**2).sum(-1)
             means = [(weights * square).sum(1) for square in squares]
             return library(dq).stack([*means, (dq**2).sum(-1)])[None]
 
         moves = self.query.push(queries), self.key.push(context), self.value.push(context)
         found = in_blocks(sizes, *(move.swapaxes(0, 1) for move in moves), size=1)
-        whole, of_values, of_scores, of_keys, of_queries = found.mean(0)
-        # Where tokens coincide, the centred sizes vanish, and cannot serve as the unit.
-        return balance(of_values, of_scores, root(ell**2 + whole)), balance(of_keys, of_queries)
+        of_values, of_scores, of_keys, of_queries = found.mean(0)
+        return balance(of_values, of_scores, root(ell**2 + of_values)), balance(of_keys, of_queries)
 
     def _centred_form(self, weights: Array, forms: Array) -> Array:
         """Return Σᵢ Σⱼ weightᵢⱼ |ỹⱼ|² in query i's form, as blocks `[n, n, h, e, e]` in the y."""
