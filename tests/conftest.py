@@ -79,3 +79,11 @@ def full_disk():
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
     return limited
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_compiled_programs():
+    """Files share few programs, and all of them together would fill 10 GiB."""
+    yield
+    jax.clear_caches()
+    gc.collect()

@@ -64,7 +64,7 @@ def test_a_kink_whose_flat_side_agrees_with_the_derivative(metric, side):
     hinge = jax.tree_util.Partial(hinged, float(side))
     witness = probes.lipschitz(KEY, hinge, mf.Measure([5.0, 2.0]), metric=metric, freeze=[1])
     assert witness.ratio == pytest.approx(3, rel=5e-3)
-    assert witness.mu.points[1, 0] == 2 == witness.nu.points[1, 0]
+    assert np.asarray(witness.mu.points)[1, 0] == 2 == np.asarray(witness.nu.points)[1, 0]
 
 
 def hinged(side, mu):
