@@ -10,6 +10,9 @@ PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
 probe: .venv/.has-hub .venv/.has-files
 	$(BIN)/measureformer probe $(ARGS)
 
+# Each worker has one core, so more threads would only wait for each other.
+test test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
+
 test: .venv/.has-dev
 	$(BIN)/$(PYTEST) $(ARGS)
 

@@ -15,8 +15,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 if not os.environ.get("FULL_XLA"):
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version_info__ < (0, 11):
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 
 # Tracing makes millions of long-lived objects, which each collection would walk again.
 gc.set_threshold(100_000, 20, 100)
