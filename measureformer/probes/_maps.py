@@ -161,7 +161,19 @@ def _origin(f: Map) -> tuple[Any, int]:
 
 def _fresh_jit(f: Map) -> Any:
     """JAX would reuse an earlier trace of `f` itself, whatever has changed since."""
-    return jax.jit(lambda mu: checked(f, mu))
+    return jax.jit(lambda mu: _with_own_constants(f, mu))
+
+
+def _with_own_constants(f: Map, mu: Measure) -> Measure:
+    """Trace `f(mu)` with copies of the NumPy arrays that it closes over.
+
+    While a trace holds such an array, JAX gives it that trace's precision everywhere. A kept
+    float64 trace would therefore break the caller's next float32 call of `f`.
+    """
+    program, image = jax.make_jaxpr(lambda mu: checked(f, mu), return_shape=True)(mu)
+    constants = [each.copy() if isinstance(each, np.ndarray) else each for each in program.consts]
+    leaves = jax.core.eval_jaxpr(program.jaxpr, constants, *jax.tree.leaves(mu))
+    return jax.tree.unflatten(jax.tree.structure(image), leaves)
 
 
 def checked(f: Map, mu: Measure) -> Measure:

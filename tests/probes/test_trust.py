@@ -131,3 +131,32 @@ def test_old_functions_are_let_go():
         alive.append(weakref.ref(f))
     gc.collect()
     assert alive[0]() is None
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        lambda f, mu: probes.lipschitz(KEY, f, mu).ratio,
+        lambda f, mu: probes.attack(KEY, f, mu, margin=0.5).distance / 0.5,
+    ],
+    ids=["lipschitz", "attack"],
+)
+def test_a_function_of_numpy_arrays_still_runs_in_float32_after_a_probe(probe):
+    matrix, order = np.diag([3.0, 1.0]), np.array([1, 0])
+
+    def f(mu):
+        return mu.map(lambda x: (matrix @ x)[order])
+
+    mu = mf.Measure([[1.0, 2.0]])
+    assert probe(f, mu) == pytest.approx(3, rel=1e-2)
+    assert jnp.asarray(matrix).dtype == np.float32 and jnp.asarray(order).dtype == np.int32
+    for image in f(mu), jax.jit(f)(mu):
+        np.testing.assert_array_equal(image.points, np.float32([[2, 3]]), strict=True)
+
+
+def test_a_compiled_function_of_jax_arrays_runs_before_and_after_a_probe():
+    matrix, mu = jnp.asarray(np.diag([3.0, 1.0])), mf.Measure([[1.0, 2.0]])
+    f = jax.jit(lambda mu: mu.map(lambda x: matrix @ x))
+    before = f(mu).points
+    assert probes.lipschitz(KEY, f, mu).ratio == pytest.approx(3, rel=1e-2)
+    np.testing.assert_array_equal(f(mu).points, before, strict=True)
