@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -92,3 +94,9 @@ def test_a_reasoner_is_saved_with_its_switches(tmp_path):
 def test_bad_sizes_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         reasoning.Reasoner.init(jax.random.key(0), **{"vocabulary": (3,)} | options)
+
+
+def test_the_manuals_model_has_no_priors_and_solves_graphs_past_its_training_size():
+    model = mf.load(Path(__file__).parents[2] / "docs" / "data" / "reasoner-mod-23.safetensors")
+    assert not model.slots_only and not any(part.window for part in mf.core.walk.attentions(model))
+    assert reasoning.solve(model, tasks.GraphArithmetic().sample(0, 2, nodes=48)).solved.all()
