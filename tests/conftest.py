@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from hypothesis import HealthCheck, settings
+from jax.extend.backend import get_backend
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -83,7 +84,8 @@ def full_disk():
 
 @pytest.fixture(scope="module", autouse=True)
 def _release_compiled_programs():
-    """Files share few programs, and all of them together would fill 10 GiB."""
+    """Files share their small programs, but all of them together would fill 10 GiB."""
     yield
-    jax.clear_caches()
-    gc.collect()
+    if len(get_backend().live_executables()) > 3000:
+        jax.clear_caches()
+        gc.collect()

@@ -81,7 +81,11 @@ def surface():
     found = dict(describe("mf", mf))
     # These belong to a result whose class is private.
     tokens = typing.get_type_hints(mf.tokenize)["return"]
-    found |= {f"mf.tokenize().{name}": None for name in ("ids", "pieces") if hasattr(tokens, name)}
+    found |= {
+        f"mf.tokenize().{name}": None
+        for name in ("ids", "pieces", "types")
+        if hasattr(tokens, name)
+    }
     for command in ("probe", "w1", "study"):
         found.update(flags(command))
     return found

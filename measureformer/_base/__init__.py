@@ -26,7 +26,7 @@ from measureformer._base._files import (
     write_atomically,
     write_together,
 )
-from measureformer._base._printing import as_shapes, printable
+from measureformer._base._printing import as_numbers, as_shapes, printable
 from measureformer._base._progress import stage, track
 from measureformer._base._pytree import TAGS, Frozen, is_concrete, keeps_float64, static
 from measureformer._base._result import Result, plain
@@ -39,6 +39,7 @@ __all__ = [
     "WITNESSED",
     "Frozen",
     "Result",
+    "as_numbers",
     "as_shapes",
     "axes",
     "digest",

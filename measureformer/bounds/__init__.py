@@ -12,6 +12,7 @@ from measureformer.bounds._certificates import (
     log_local_lipschitz,
     output_distance,
 )
+from measureformer.bounds._certificates import require_affordable as require_affordable
 from measureformer.bounds._coverage import ball_covers_ghosts as ball_covers_ghosts
 from measureformer.bounds._coverage import hull_covers_merging as hull_covers_merging
 from measureformer.bounds._coverage import hull_part as hull_part

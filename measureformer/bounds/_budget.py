@@ -27,9 +27,9 @@ class Price(NamedTuple):
     def refusal(self, limit: "Price") -> str:
         """Say that this is too much, and what to do."""
         return (
-            f"The tight certificate would take about {self.seconds:.3g} s and "
+            f"The tight certificate would take about {float(f'{self.seconds:.3g}'):,g} s and "
             f"{self.gibibytes:.3g} GiB, against seconds={limit.seconds:g} and "
-            f"gibibytes={limit.gibibytes:g}. Raise those, or certify fewer tokens or blocks."
+            f"gibibytes={limit.gibibytes:g}. Raise those, or certify fewer tokens."
         )
 
 

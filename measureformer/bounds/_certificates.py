@@ -247,6 +247,15 @@ def certified_margin(
     return _number(library(found).where(found < 0, -found, 0))
 
 
+def require_affordable(
+    model: Layer, mu: Measure, *, margins: int, seconds: float, gibibytes: float
+) -> None:
+    """Raise `NotCovered` unless `output_distance` would take a tight method at so many margins."""
+    limit, price = _limit(seconds, gibibytes), _prices(model, mu).ellipsoids(margins, exact=False)
+    if not price.within(limit):
+        raise NotCovered(price.refusal(limit))
+
+
 def _limit(seconds: float, gibibytes: float) -> Price:
     limits = {"seconds": seconds, "gibibytes": gibibytes}
     return Price(*(as_number(value, name, infinite=True) for name, value in limits.items()))

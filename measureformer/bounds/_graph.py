@@ -24,10 +24,11 @@ from measureformer.bounds._arrays import (
 from measureformer.bounds._circuit import are_valid, read
 from measureformer.bounds._matrices import block_norm, identities
 from measureformer.bounds._numbers import as_array
+from measureformer.bounds._parts import require_linear_heads
 from measureformer.bounds._rules import RULES
 from measureformer.bounds._rules._linear import Addition, Mixing
 from measureformer.bounds._rules._rule import Rule, Tokens
-from measureformer.core import Cloud, Layer, Linear, Measure, Pool, walk
+from measureformer.core import Attention, Cloud, Layer, Linear, Measure, Pool, walk
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -210,6 +211,8 @@ def require_rules(model: Layer) -> None:
     for layer in walk.leaves(model):
         if type(layer) not in RULES or (type(layer) is Linear and layer.weight.ndim != 2):
             read(layer)  # raises, and says why
+        if type(layer) is Attention:
+            require_linear_heads(layer)
 
 
 def _read_tokens(xp: ModuleType, mu: Measure, name: str, keep_first: bool, dtype: Any) -> Tokens:

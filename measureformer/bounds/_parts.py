@@ -183,8 +183,19 @@ class Normaliser:
         return units * self.scale + self.bias
 
 
+def require_linear_heads(layer: Attention) -> None:
+    """Raise unless queries and keys are affine in the tokens, as every proof assumes."""
+    for name in "query_norm", "key_norm":
+        if getattr(layer, name) is not None:
+            raise NotCovered(
+                f"No result covers Attention with a {name}. Measure it with probes.lipschitz or "
+                "probes.attack instead."
+            )
+
+
 def read_attention(layer: Attention, xp: ModuleType) -> Heads:
     """Factor each head, and fold the biases into t⁰ and one constant. A key's bias cancels."""
+    require_linear_heads(layer)
     if layer.encoding is not None:
         raise NotCovered(
             f"This bound does not cover Attention with a {type(layer.encoding).__name__} encoding. "

@@ -11,7 +11,7 @@ from measureformer._base import require_sizes, static
 from measureformer.core._encodings import Encoding
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure, require_measure
-from measureformer.core._pointwise import Linear, as_weight, random_linear, require_linears
+from measureformer.core._pointwise import Linear, Norm, as_weight, random_linear, require_linears
 
 
 class Attention(Layer, tag="attention"):
@@ -30,6 +30,9 @@ class Attention(Layer, tag="attention"):
         window: A query sees only keys fewer than this many positions away.
         encoding: A `Rotary` or a `RelativeBias`.
         backend: The kernel; see `attend`.
+        query_norm: A `Norm` of dimension e for each head's query, before any rotation, as in
+            Qwen3. No bound covers attention with such a norm.
+        key_norm: Likewise for the keys.
     """
 
     query: Linear
@@ -41,6 +44,8 @@ class Attention(Layer, tag="attention"):
     window: int | None = None
     encoding: Encoding | None = None
     backend: str = "auto"
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
 
     def __init__(
         self,
@@ -54,6 +59,8 @@ class Attention(Layer, tag="attention"):
         window: int | None = None,
         encoding: Encoding | None = None,
         backend: str = "auto",
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
     ) -> None:
         require_linears(3, query=query, key=key, value=value, out=out)
         q, k, v, o = (linear.weight.shape for linear in (query, key, value, out))
@@ -66,7 +73,11 @@ class Attention(Layer, tag="attention"):
             require_sizes(window=window)
         if not isinstance(encoding, Encoding | None):
             raise TypeError(f"encoding must be a Rotary or a RelativeBias, but got {encoding!r}.")
+        for name, norm in ("query_norm", query_norm), ("key_norm", key_norm):
+            if norm is not None and not (isinstance(norm, Norm) and len(norm.scale) == q[2]):
+                raise ValueError(f"{name} must be a Norm of a head's dimension, {q[2]}: {norm!r}.")
         self._assign(query=query, key=key, value=value, out=out, encoding=encoding)
+        self._assign(query_norm=query_norm, key_norm=key_norm)
         scale = None if scale is None else float(scale)
         self._assign(scale=scale, causal=causal, window=window, backend=backend)
 
@@ -189,8 +200,8 @@ class Attention(Layer, tag="attention"):
         self, mu: Measure, x: jax.Array, positions: jax.Array | None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         require_measure(mu)
-        q = self.query._apply(jnp.asarray(x))
-        k, v = self.key._apply(mu.points), self.value._apply(mu.points)
+        q, v = self._queries(x), self.value._apply(mu.points)
+        k = _by_head(self.key_norm, self.key._apply(mu.points))
         if not self._reads_positions:
             return q, k, v
         if mu.positions is None or positions is None:
@@ -201,3 +212,12 @@ class Attention(Layer, tag="attention"):
         if self.encoding is None:
             return q, k, v
         return self.encoding._turn(q, positions), self.encoding._turn(k, mu.positions), v
+
+    def _queries(self, x: jax.Array) -> jax.Array:
+        return _by_head(self.query_norm, self.query._apply(jnp.asarray(x)))
+
+
+def _by_head(norm: Norm | None, heads: jax.Array) -> jax.Array:
+    if norm is None:
+        return heads
+    return norm._apply(heads.reshape(-1, heads.shape[-1])).reshape(heads.shape)

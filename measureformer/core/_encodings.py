@@ -25,31 +25,55 @@ class Encoding(Frozen):
 class Rotary(Encoding, tag="rotary"):
     """Rotary positions (Su et al., arXiv:2104.09864), in Llama's rotate-half layout.
 
-    In a head of dimension e, coordinates i and i + e/2 turn by the angle p · theta^(-2i/e).
+    Among the first e coordinates of a head, i and i + e/2 turn by the angle
+    p · factors[i] · theta^(-2i/e).
 
     Args:
         theta: The base of the frequencies.
         column: The column of the positions that holds p.
+        width: e, which is the whole head by default. GPT-NeoX turns a part.
+        factors: A number from 0 to 1 for each of the e/2 frequencies, by which Llama 3.1 slows
+            them for long texts. All are 1 by default.
     """
 
     theta: float = static(10_000.0)
     column: int = 0
+    width: int | None = None
+    factors: tuple[float, ...] | None = static(None)
 
     def __post_init__(self) -> None:
         if not self.theta > 0:
             raise ValueError(f"theta must be positive, but got {self.theta}.")
+        if self.width is not None:
+            require_sizes(width=self.width)
+        if self.factors is not None:
+            factors = np.asarray(self.factors, float)
+            if factors.ndim != 1 or not np.all((factors >= 0) & (factors <= 1)):
+                raise ValueError(f"factors must list numbers from 0 to 1, but got {self.factors}.")
+            self._assign(factors=tuple(factors.tolist()))
 
     def _turn(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        half, odd = divmod(x.shape[-1], 2)
-        if odd:
-            raise ValueError(f"Rotary needs an even head dimension, but got {x.shape[-1]}.")
         dtype = jnp.promote_types(x.dtype, jnp.float32)
-        frequencies = jnp.asarray(self.theta ** -(np.arange(half) / half), dtype)
+        frequencies = jnp.asarray(self._frequencies(x.shape[-1]), dtype)
         angles = jnp.outer(_column(positions, self.column).astype(dtype), frequencies)[:, None]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = x[..., :half], x[..., half:]
-        turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-        return turned.astype(x.dtype)
+        first, second, rest = jnp.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
+        turned = [first * cos - second * sin, second * cos + first * sin, rest.astype(dtype)]
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+    def _frequencies(self, head_dim: int) -> np.ndarray:
+        width = self.width or head_dim
+        half, odd = divmod(width, 2)
+        if width > head_dim:
+            raise ValueError(f"Rotary's width is {width}, but a head has only {head_dim}.")
+        if odd:
+            what = "width" if self.width else "head dimension"
+            raise ValueError(f"Rotary needs an even {what}, but got {width}.")
+        if self.factors is not None and len(self.factors) != half:
+            raise ValueError(
+                f"Rotary has {half} frequencies here, but {len(self.factors)} factors."
+            )
+        return self.theta ** -(np.arange(half) / half) * np.array(self.factors or 1.0)
 
 
 class RelativeBias(Encoding, tag="relative-bias"):

@@ -5,9 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import wadler_lindig as wl
 
-from measureformer._base import Frozen, is_concrete, require_sizes
+from measureformer._base import Frozen, as_numbers, is_concrete, require_sizes
 from measureformer.core._atoms import as_positions
+from measureformer.core._bicubic import resampled
 from measureformer.core._compose import Transformer
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure
@@ -15,19 +17,24 @@ from measureformer.core._pointwise import Linear, Norm, as_weight
 
 
 class Embedding(Frozen, tag="embedding"):
-    """Token ids to a uniform measure with positions: norm(tokens[id] + absolute[p] + bias).
+    """Token ids to a uniform measure with positions.
+
+    A token of type t at position p becomes norm(tokens[id] + absolute[p] + bias + types[t - 1]),
+    where type 0 lacks the last term.
 
     Args:
         tokens: `[vocabulary, d]`.
         absolute: A learned vector for each position, `[length, d]`, or None.
         bias: `[d]`, or None. BERT's token type 0 goes here.
         norm: Applied last, as in BERT, or None.
+        types: What the token types 1, 2, ... add to that, `[k, d]`. With None, 0 is the only type.
     """
 
     tokens: jax.Array
     absolute: jax.Array | None = None
     bias: jax.Array | None = None
     norm: Norm | None = None
+    types: jax.Array | None = None
 
     def __post_init__(self) -> None:
         tokens = as_weight(self.tokens, "tokens")
@@ -39,7 +46,10 @@ class Embedding(Frozen, tag="embedding"):
             raise ValueError(f"absolute must have shape [length, {dim[0]}], not {absolute.shape}.")
         if bias is not None and bias.shape != dim:
             raise ValueError(f"bias must have shape {dim}, but got {bias.shape}.")
-        self._assign(tokens=tokens, absolute=absolute, bias=bias)
+        types = as_weight(self.types, "types")
+        if types is not None and types.shape[1:] != dim:
+            raise ValueError(f"types must have shape [k, {dim[0]}], but got {types.shape}.")
+        self._assign(tokens=tokens, absolute=absolute, bias=bias, types=types)
 
     @classmethod
     def init(
@@ -61,19 +71,29 @@ class Embedding(Frozen, tag="embedding"):
         require_sizes(length=length)
         return cls(tokens, std * jax.random.normal(second, (length, dim), dtype))
 
-    def __call__(self, ids: Any, *, positions: Any = None) -> Measure:
-        """Embed `[n]` ids. Positions are 0, ..., n - 1 by default."""
-        ids = np.asarray(ids) if is_concrete(ids) else jnp.asarray(ids)
-        if ids.ndim != 1 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(
-                f"ids must be one sequence of integers, but got {ids.dtype}{list(ids.shape)}. "
-                "For a batch, use jax.vmap."
-            )
+    def __call__(self, ids: Any, *, positions: Any = None, types: Any = None) -> Measure:
+        """Embed `[n]` ids. By default the positions are 0, ..., n - 1, and every type is 0."""
+        ids = _integers(ids, "ids")
         positions = np.arange(len(ids)) if positions is None else positions
         x = _rows(self.tokens, ids, "Token id") + _absolute(self.absolute, positions, len(ids))
         if self.bias is not None:
             x = x + self.bias[None]
+        if types is not None:
+            x = x + self._of_types(types, len(ids))
         return Measure(x if self.norm is None else self.norm._apply(x), positions=positions)
+
+    def _of_types(self, types: Any, n: int) -> jax.Array:
+        types = _integers(types, "types")
+        if len(types) != n:
+            raise ValueError(f"There are {n} ids but {len(types)} types; give one type for each.")
+        if self.types is None and is_concrete(types) and types.any():
+            raise ValueError(
+                "This embedding has no token types, so it cannot tell two texts apart by them. "
+                "Leave out types, or load the model again with from_pretrained if it has them."
+            )
+        zero = jnp.zeros_like(self.tokens[:1])
+        table = zero if self.types is None else jnp.concatenate([zero, self.types])
+        return _rows(table, types, "Token type")
 
 
 class PatchEmbedding(Frozen, tag="patch-embedding"):
@@ -83,44 +103,54 @@ class PatchEmbedding(Frozen, tag="patch-embedding"):
         projection: Weight `[patch height, patch width, channels, d]`.
         class_token: `[d]`.
         absolute: `[1 + patches, d]`.
-        image_size: The height and width that `absolute` was trained for. An edge that no patch
-            covers is ignored, and may be left off. With None, any grid of as many patches is taken.
+        image_size: The height and width that it takes. An edge that no patch covers is ignored,
+            and may be left off. With None, any grid of as many patches is taken.
+        interpolate: Whether `absolute` is a square grid that is resampled to fit the image, as in
+            DINOv2. Without an `image_size`, any image is then taken.
     """
 
     projection: Linear
     class_token: jax.Array
     absolute: jax.Array
     image_size: tuple[int, int] | None = None
+    interpolate: bool = False
 
     def __call__(self, image: Any, *, positions: Any = None) -> Measure:
         """Embed a normalised image, `[height, width, channels]`."""
-        image = as_weight(image, "image")
+        image = self._covered(as_weight(image, "image"))
         height, width, channels, _ = self.projection.weight.shape
-        n = len(self.absolute)
-        if self.image_size is not None:
-            rows, columns = self.image_size
-            covered = rows - rows % height, columns - columns % width
-            if image.shape[:2] not in (covered, (rows, columns)):
-                raise ValueError(
-                    f"Expected an image [{rows}, {columns}, {channels}], but got shape "
-                    f"{image.shape}; resize or transpose it."
-                )
-            image = image[: covered[0], : covered[1]]
-        fits = image.ndim == 3 and image.shape[0] % height == image.shape[1] % width == 0
-        if (
-            not fits
-            or image.shape[2] != channels
-            or image.size != (n - 1) * height * width * channels
-        ):
-            raise ValueError(
-                f"Expected an image [height, width, {channels}] of {n - 1} patches of "
-                f"{height} x {width} pixels, but got shape {image.shape}; resize or transpose it."
-            )
-        grid = image.reshape(image.shape[0] // height, height, -1, width, channels)
+        rows, columns = image.shape[0] // height, image.shape[1] // width
+        grid = image.reshape(rows, height, columns, width, channels)
         patches = grid.swapaxes(1, 2).reshape(-1, height, width, channels)
         x = jnp.concatenate([self.class_token[None], self.projection._apply(patches)])
-        positions = np.arange(n) if positions is None else positions
-        return Measure(x + _absolute(self.absolute, positions, n), positions=positions)
+        absolute = self.absolute
+        if self.interpolate:
+            absolute = jnp.concatenate([absolute[:1], resampled(absolute[1:], rows, columns)])
+        positions = np.arange(len(x)) if positions is None else positions
+        return Measure(x + _absolute(absolute, positions, len(x)), positions=positions)
+
+    def _covered(self, image: jax.Array) -> jax.Array:
+        """Return the part of an image that the patches cover, or raise if it does not fit."""
+        height, width, channels, _ = self.projection.weight.shape
+        patches = len(self.absolute) - 1
+        if image.ndim == 3 and image.shape[2] == channels:
+            size = image.shape[:2]
+            part = image[: size[0] - size[0] % height, : size[1] - size[1] % width]
+            if self.image_size is None:
+                fits = self.interpolate or part.shape == image.shape
+            else:
+                rows, columns = self.image_size
+                fits = size in [(rows, columns), (rows - rows % height, columns - columns % width)]
+            count = part.size // (height * width * channels)
+            if fits and (count > 0 if self.interpolate else count == patches):
+                return part
+        wanted = f"[height, width, {channels}] of {'one or more' if self.interpolate else patches}"
+        wanted += f" patches of {height} x {width} pixels"
+        if self.image_size is not None:
+            wanted = str([*self.image_size, channels])
+        raise ValueError(
+            f"Expected an image {wanted}, but got shape {image.shape}; resize or transpose it."
+        )
 
 
 class TiedHead(Frozen, tag="tied-head"):
@@ -134,22 +164,51 @@ class TokenModel(Frozen, tag="token-model"):
         embed: Called as `embed(ids or image, positions=None)`, it returns a `Measure`.
         body: `body[i]` is block i. A final norm comes last.
         head: A layer, a `TiedHead`, or None to return the last hidden states.
+        labels: The names of a classifier's logits.
     """
 
     embed: Any
     body: Transformer
     head: Layer | TiedHead | None = None
+    labels: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.head, TiedHead) and not isinstance(self.embed, Embedding):
             raise TypeError("A TiedHead needs an Embedding to tie to; use a Linear head instead.")
+        if self.labels is not None:
+            labels = tuple(self.labels)
+            if isinstance(self.labels, str) or not all(isinstance(name, str) for name in labels):
+                raise TypeError(f"labels must list a name for each logit, not {self.labels!r:.80}.")
+            self._assign(labels=labels)
 
-    def __call__(self, inputs: Any, *, positions: Any = None) -> jax.Array:
+    def _arguments(self) -> list[wl.AbstractDoc]:
+        names = wl.named_objs([("labels", self.labels)] * bool(self.labels), custom=as_numbers)
+        return Frozen._arguments(self.replace(labels=None)) + names  # which may be a thousand
+
+    def __call__(self, inputs: Any, *, positions: Any = None, types: Any = None) -> jax.Array:
         """Return the head's output for each token of one sequence or image, `[n, classes]`."""
-        hidden = self.body(self.embed(inputs, positions=positions))
+        if isinstance(inputs, Measure):
+            raise TypeError(
+                "A TokenModel takes ids or pixels, not a Measure. The map of measures is "
+                "model.body, or with the head mf.Transformer(model.body, model.head)."
+            )
+        if types is not None and isinstance(self.embed, PatchEmbedding):
+            raise ValueError("This model reads pictures, which have no token types.")
+        given = {} if types is None else {"types": types}  # a user's own `embed` may take none
+        hidden = self.body(self.embed(inputs, positions=positions, **given))
         if isinstance(self.head, TiedHead):
             return hidden.points @ self.embed.tokens.T
         return hidden.points if self.head is None else self.head(hidden).points
+
+
+def _integers(values: Any, name: str) -> Any:
+    values = np.asarray(values) if is_concrete(values) else jnp.asarray(values)
+    if values.ndim != 1 or not jnp.issubdtype(values.dtype, jnp.integer):
+        raise ValueError(
+            f"{name} must be one sequence of integers, but got {values.dtype}{list(values.shape)}. "
+            "For a batch, use jax.vmap."
+        )
+    return values
 
 
 def _absolute(table: jax.Array | None, positions: Any, n: int) -> jax.Array | int:

@@ -6,12 +6,17 @@ from measureformer.io._checkpoints import load, save
 from measureformer.io._flax import from_flax, to_flax
 from measureformer.io._points import PointFile, read, read_matched
 from measureformer.io._pretrained import (
+    Output,
     Tokens,
+    commit,
     context_length,
+    cutting_later,
     from_pretrained,
+    grey_level,
+    overlength,
     prepare_image,
-    revision,
     tokenize,
+    whole_model,
 )
 from measureformer.io._text import read_text
 

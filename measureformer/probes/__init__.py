@@ -16,6 +16,8 @@ from measureformer.probes._sample_complexity import sample_complexity
 from measureformer.probes._scaling import Scaling
 from measureformer.probes._scaling import fit_line as fit_line
 from measureformer.probes._sensitivity import Sensitivity, sensitivity
+from measureformer.probes._sensitivity import attack_curve as attack_curve
+from measureformer.probes._sensitivity import certified_curve as certified_curve
 from measureformer.probes._sensitivity import default_margins as default_margins
 from measureformer.probes._shift import Shift, shift
 from measureformer.probes._slope import slope

@@ -72,6 +72,11 @@ class Climb(NamedTuple):
     after: Measure
     rates: Any  # [n], the score's gradient in each atom's shift, by length
 
+    @property
+    def move(self) -> np.ndarray:
+        """Each atom's shift."""
+        return np.asarray(self.after.points) - np.asarray(self.before.points)
+
 
 def climb(f: Map, arena: Arena, goal: Goal, plans: list[Plan], schedule: Schedule) -> list[Climb]:
     """Ascend from each plan."""

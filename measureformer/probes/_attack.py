@@ -3,15 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from measureformer._base import REFERENCE, WITNESSED, Result, axes, require_not_negative
 from measureformer.core import Cloud, Measure, require_measure
-from measureformer.probes._ascent import Climb
-from measureformer.probes._checks import USE_BOUNDS, require_host_map
+from measureformer.probes._checks import USE_BOUNDS, refuses_derivative, require_host_map
+from measureformer.probes._descent import Crossing, descend
 from measureformer.probes._distance import witnessed_distance, witnessed_margin
 from measureformer.probes._maps import Calls, Map, precise
 from measureformer.probes._search import REACH, Found, Search, logits
@@ -38,6 +38,8 @@ class Attack(Result):
         gradients: Whether the search followed gradients. If JAX cannot differentiate `f`, it tries
             random changes instead, and is much weaker in many dimensions.
         labels: From `flip`, the label before the move and after it.
+        shares: From `flip` under "winf", each token's share of the gradient where the label
+            changes, `[n]`. All tokens move equally far, and this says whose move does the work.
         reason: Why `flip` has no move to show, or None if it has one.
         mu: The measure before the move. Under "w1" it has four more atoms, at the end: slivers
             that are split from its own atoms, and still lie on them.
@@ -50,6 +52,7 @@ class Attack(Result):
     radius: float | None
     gradients: bool
     labels: tuple[int, int] | None = None
+    shares: np.ndarray | None = None
     reason: str | None = None
     mu: Measure = dataclasses.field(repr=False)
     nu: Measure = dataclasses.field(repr=False)
@@ -130,7 +133,8 @@ def attack(
             sliver any distance, and the search stops at 100 times the cloud's width.
         freeze: Indices of atoms that may not move.
         restarts: The effort, to which the number of starts is proportional. By default it is 8,
-            or 32 for a cloud of at most 128 coordinates.
+            or 32 for a cloud of at most 128 coordinates. At 0 a single path is followed, which is
+            the default where tokens × weights exceed 2·10⁸.
 
     Examples:
         Squaring stretches the token at 3 most, so a W1 budget goes to that one.
@@ -175,6 +179,9 @@ def flip(
     close in on the least at which one overtakes it. The reference kernel confirms the new label in
     float64. `bounds.certified_margin` bounds the same margin from below.
 
+    Without restarts, as on a large model, one path follows the label's boundary towards the tokens
+    instead, in about a hundred gradients.
+
     Args:
         key: A random key.
         f: A classifier: a map whose output holds two or more logits in row 0. See `Pool`.
@@ -205,18 +212,28 @@ def flip(
         assert search.label is not None
         size = max(search.spread, Cloud.of(mu).radius)
         most = REACH * size if search.radius is None else 2 * search.radius
-        found = _least_flip(search, most)
-        if found is None:
-            reason = f"No move of up to {most:.3g} in {metric} was found that changes the label."
+        best = _least_flip(search, mu, most)
+        if best is None:
+            limit = f"{most:.3g} {'a token' if metric == 'winf' else 'in W1'}"
+            reason = f"No move of up to {limit} was found that changes the label."
             labels = search.label, search.label
             still = _standstill(search)
             return dataclasses.replace(still, margin=math.inf, labels=labels, reason=reason)
+        found, rates = best.found, best.rates * search.movable
         labels = search.label, int(logits(found.outputs[1]).argmax())
+        has_shares = metric == "winf" and search.differentiable and rates.any()
         result = _attack(search, found, witnessed_distance(found.outputs))
-        return dataclasses.replace(result, labels=labels)
+        shares = rates / rates.sum() if has_shares else None
+        return dataclasses.replace(result, labels=labels, shares=shares)
 
 
-def _least_flip(search: Search, most: float) -> Found | None:
+class _Flip(NamedTuple):
+    margin: float
+    found: Found
+    rates: np.ndarray
+
+
+def _least_flip(search: Search, mu: Measure, most: float) -> _Flip | None:
     """Grow the margin until the label changes, and then try ever nearer below the best so far."""
     first = logits(search.image)
     scale, gap = np.abs(first).max(), first[search.label] - first[search.rivals[0]]
@@ -227,36 +244,57 @@ def _least_flip(search: Search, most: float) -> Found | None:
         new = logits(found.outputs[1])
         return bool(np.isfinite(new).all() and new.max() - new[search.label] > lead)
 
-    def shortened(leader: Climb, margin: float) -> tuple[float, Found] | None:
-        found, low, high = search.realise(leader, margin), 0.0, 1.0
+    def shortened(before: Measure, move: Any, rates: Any, margin: float) -> _Flip | None:
+        found, low, high = search.realise(before, move, margin), 0.0, 1.0
         if not flips(found):
             return None
         for _ in range(14):
-            trial = search.realise(leader, margin, middle := (low + high) / 2)
+            trial = search.realise(before, (middle := (low + high) / 2) * move, margin)
             low, high, found = (low, middle, trial) if flips(trial) else (middle, high, found)
-        return witnessed_margin(found.inputs, search.metric, exact=False), found
+        return _Flip(witnessed_margin(found.inputs, search.metric, exact=False), found, rates)
+
+    def explored(margin: float, *, fresh: bool = True) -> _Flip | None:
+        leader = search.explore(margin, fresh=fresh)[0]
+        return shortened(leader.before, leader.move, leader.rates, margin)
+
+    if path := _single_path(search, mu):
+        for room in 1.001, 1.1:  # for float64 to see the boundary a little further off
+            if best := shortened(search.mu, room * path.moves, path.rates, room * path.margin):
+                return best
 
     margin = min(1e-2 * search.spread, most)
-    while (best := shortened(leader := search.explore(margin)[0], margin)) is None:
+    while (best := explored(margin)) is None:
         if margin >= most:
             return None
-        gained = (leader.score + gap) / gap if gap else 0.0
+        gained = (search.leaders[0].score + gap) / gap if gap else 0.0
         margin = min(margin * float(np.clip(1.1 / max(gained, 1e-3), 1.5, 10)), most)
 
     cut, fresh = 0.02, True
     for _ in range(_ROUNDS):
-        if best[0] <= _LEAST * search.spread:
+        if best.margin <= _LEAST * search.spread:
             break
-        margin = best[0] * (1 - cut)
-        if better := shortened(search.explore(margin, fresh=fresh)[0], margin):
+        if better := explored(best.margin * (1 - cut), fresh=fresh):
             # A gain beyond the cut suggests that there is more to come.
-            gain = 1 - better[0] / best[0]
+            gain = 1 - better.margin / best.margin
             best, cut, fresh = better, min(1.5 * gain, 0.99), gain > 0.1
         elif cut > 0.002:
             cut, fresh = cut / 4, False
         else:
             break
-    return best[1]
+    return best
+
+
+def _single_path(search: Search, mu: Measure) -> Crossing | None:
+    """Follow the boundary, if the search has no restarts and nothing confines the tokens."""
+    if search.restarts or search.metric != "winf" or search.radius or not search.differentiable:
+        return None
+    assert search.label is not None
+    try:
+        return descend(search.call.f, mu, search.movable, search.label, search.rivals)
+    except Exception as error:
+        if not refuses_derivative(error):
+            raise
+        return None
 
 
 def _attack(search: Search, found: Found, distance: float) -> Attack:

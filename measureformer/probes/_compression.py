@@ -243,9 +243,7 @@ class _AttentionTrial(_Trial):
             "unweighted": _unweighted(quantized),
             "most attended": _best(self._heads.atoms, self._received, size, capacity),
         }.items():
-            cached = Cached(
-                self._attention.query, self._attention.out, heads, self._attention.scale
-            )
+            cached = Cached(self._attention, heads)
             image = _attend(
                 walk.replace(self._layer, self._attention, cached), self.mu, self.queries
             )

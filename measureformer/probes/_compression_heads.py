@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from measureformer import kernels
-from measureformer._base import static
-from measureformer.core import Attention, Layer, Linear, Measure
+from measureformer.core import Attention, Layer, Measure
 from measureformer.sampling import find_clusters as find_cells
 from measureformer.sampling import merge_clusters as merge
 
@@ -16,16 +15,15 @@ from measureformer.sampling import merge_clusters as merge
 class Cached(Layer):
     """Attention to a measure of each head's own, whose atoms are a key and a value end to end."""
 
-    query: Linear
-    out: Linear
+    attention: Attention
     heads: Measure
-    scale: float | None = static(None)
 
     def at(self, mu: Measure, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """Attend to the stored keys, whatever `mu` is."""
-        q = self.query._apply(x)
+        q = self.attention._queries(x)
         k, v = jnp.split(self.heads.points.swapaxes(0, 1), [q.shape[2]], axis=2)
-        return self.out._apply(kernels.attend(q, k, v, self.heads.log_weights, scale=self.scale))
+        mixed = kernels.attend(q, k, v, self.heads.log_weights, scale=self.attention.scale)
+        return self.attention.out._apply(mixed)
 
 
 @jax.tree_util.register_dataclass

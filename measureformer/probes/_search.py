@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from measureformer import kernels
-from measureformer._base import generator, require_sizes
+from measureformer._base import generator
 from measureformer.core import Cloud, Measure
 from measureformer.probes._ascent import Arena, Climb, Goal, Plan, Schedule, climb, grope
 from measureformer.probes._checks import ball, movable_atoms, refuses_derivative
 from measureformer.probes._distance import Pair, witnessed_distance, witnessed_margin
-from measureformer.probes._maps import Calls, Map, finite_support, support, widen
+from measureformer.probes._maps import Calls, Map, finite_support, is_argument, support, widen
 from measureformer.probes._moves import unit
 from measureformer.probes._rounding import is_finite
 from measureformer.probes._slivers import into_ball
@@ -25,6 +25,9 @@ REACH = 100  # without a ball, trips are at most this many times the cloud's wid
 _SLIVERS = 4
 _DENSE = 2048  # the most atoms for which the search holds a number for every pair
 _RIVALS = 16  # the most classes that are tried in the label's place
+_COSTLY = 2e8  # tokens × weights, past which a thousand gradients take minutes
+# Without restarts, a short trial chooses one start, and each margin goes on from the last.
+_TRIAL, _SINGLE = Schedule(6, 4.0, 2.0), Schedule(12, 3.0, 0.5)
 
 
 class Found(NamedTuple):
@@ -54,11 +57,9 @@ class Search:
     ) -> None:
         if metric not in METRICS:
             raise ValueError(f"Unknown metric {metric!r}; choose from {list(METRICS)}.")
-        if restarts is None:
-            restarts = 32 if mu.points.size <= 128 else 8
-        require_sizes(restarts=restarts)
-        self.rng, self.metric, self.restarts = generator(key), metric, restarts
-        self.call = Calls(f)
+        if restarts is not None and not (isinstance(restarts, int | np.integer) and restarts >= 0):
+            raise ValueError(f"restarts must be 0 or a positive integer, but got {restarts!r}.")
+        self.rng, self.metric, self.call = generator(key), metric, Calls(f)
         self.radius = ball(mu, None if radius == math.inf else radius, needed=False)
         self.movable, self.mu = movable_atoms(mu, freeze), widen(mu)
         self.cloud, self.spread = Cloud.with_padding(self.mu), spread(mu)
@@ -66,6 +67,10 @@ class Search:
         self.slivers = _SLIVERS if metric == "w1" else 0
         self.image = self.call.on_reference(self.mu)
         self.differentiable = self.call.traceable
+        if restarts is None:
+            is_costly = self.differentiable and _work(f, mu) > _COSTLY
+            restarts = 0 if is_costly else 32 if mu.points.size <= 128 else 8
+        self.restarts = restarts
         outputs = finite_support(self.image)
         self.label: int | None
         self.label, self.rivals = _classes(self.image) if flip else (None, [0])
@@ -96,18 +101,22 @@ class Search:
     def explore(self, margin: float, *, fresh: bool = True) -> list[Climb]:
         """Return the best climbs within `margin`, by their scores."""
         starts = [leader.plan for leader in self.leaders]
+        if not self.restarts:
+            # Which class is nearest depends on the margin, so a flip chooses again.
+            if not starts or (fresh and self.label is not None):
+                starts = [self._climb(starts + self._starts(margin, 1), margin, _TRIAL)[0].plan]
+            self.leaders = self._climb(starts[:1], margin, _SINGLE)
+            return self.leaders
         if fresh:
             starts += self._starts(margin, self.restarts // 2 if starts else 2 * self.restarts)
         self.leaders = self._race(starts, margin)[:3]
         return self.leaders
 
-    def realise(self, leader: Climb, margin: float, share: float = 1.0) -> Found:
-        """Make a pair of a `share` of a climb's move, within `margin` despite rounding."""
-        before, start = leader.before, np.asarray(leader.before.points)
-        move = np.asarray(leader.after.points) - start
-        slack = 1e-9
+    def realise(self, before: Measure, move: np.ndarray, margin: float) -> Found:
+        """Make a pair of a move, within `margin` despite rounding."""
+        start, slack = np.asarray(before.points), 1e-9
         while True:
-            target = start + share * max(1 - slack, 0) * move
+            target = start + max(1 - slack, 0) * move
             pair = before, before.replace(points=target)
             if witnessed_margin(pair, self.metric, exact=False) <= margin:
                 break
@@ -118,7 +127,7 @@ class Search:
         )
 
     def _judged(self, leader: Climb, margin: float) -> tuple[float, Found]:
-        found = self.realise(leader, margin)
+        found = self.realise(leader.before, leader.move, margin)
         if not is_finite(support(found.outputs[1])):
             return 0.0, Found((self.mu, self.mu), (self.image, self.image))
         return witnessed_distance(found.outputs), found
@@ -270,6 +279,14 @@ class Search:
 def logits(image: Measure) -> np.ndarray:
     """Return a classifier's answer."""
     return np.asarray(image.points, float)[0]
+
+
+def _work(f: Map, mu: Measure) -> int:
+    """Count the tokens times the weights that `f` holds or closes over."""
+    if mu.points.size < 1024:  # too few to be worth a trace
+        return 0
+    held = jax.tree.leaves(f) if is_argument(f) else jax.make_jaxpr(lambda mu: f(mu))(mu).consts
+    return len(mu.points) * sum(map(np.size, held))
 
 
 def _classes(image: Measure) -> tuple[int, list[int]]:

@@ -121,11 +121,33 @@ def sensitivity(
     require_numbers(seconds=seconds)
     if not seconds >= 0:
         raise ValueError(f"seconds must not be negative, but got {seconds}.")
-    margins, probed = _margins(margins, mu), _with_queries(f, queries)
+    curve = attack_curve(
+        key,
+        _with_queries(f, queries),
+        mu,
+        _margins(margins, mu),
+        metric=metric,
+        radius=radius,
+        freeze=freeze,
+        restarts=restarts,
+    )
+    return certified_curve(curve, f, mu, freeze=freeze, queries=queries, seconds=seconds)
+
+
+def attack_curve(
+    key: jax.Array,
+    f: Map,
+    mu: Measure,
+    margins: np.ndarray,
+    *,
+    metric: str = "winf",
+    radius: float | None = None,
+    freeze: Sequence[int] | None = None,
+    restarts: int | None = None,
+) -> Sensitivity:
+    """The witnessed half of `sensitivity`, at sorted margins."""
     with precise():
-        search = Search(
-            key, probed, mu, metric=metric, radius=radius, freeze=freeze, restarts=restarts
-        )
+        search = Search(key, f, mu, metric=metric, radius=radius, freeze=freeze, restarts=restarts)
         attacks = [furthest(search, margin) for margin in track(margins.tolist(), "attacks")]
         if metric == "w1":
             # The best places for slivers are narrow peaks, which a later margin may find first.
@@ -133,17 +155,22 @@ def sensitivity(
                 attacks[k] = _further(attacks[k], furthest(search, margins[k], fresh=False))
     # A move within one margin is within all that follow.
     attacks = list(itertools.accumulate(attacks, _further))
-    options = {"metric": metric, "freeze": freeze, "queries": queries, "seconds": seconds}
-    upper, reason = _certificate(f, mu, margins, radius=search.radius or math.inf, **options)
     return Sensitivity(
         margins=margins,
         lower=np.array([found.distance for found in attacks]),
-        upper=upper,
+        upper=np.full(len(margins), math.inf),
         metric=metric,
         radius=search.radius,
-        reason=reason,
+        reason="No certificate was asked for.",
         attacks=tuple(attacks),
     )
+
+
+def certified_curve(curve: Sensitivity, f: Map, mu: Measure, **options: Any) -> Sensitivity:
+    """Add the proven half. The options are those of `bounds.output_distance`."""
+    options |= {"metric": curve.metric, "radius": curve.radius or math.inf}
+    upper, reason = _certificate(f, mu, curve.margins, **options)
+    return dataclasses.replace(curve, upper=upper, reason=reason)
 
 
 def _further(first: Attack, second: Attack) -> Attack:

@@ -49,6 +49,20 @@ def test_from_matrices_is_the_formula(x64):
     np.testing.assert_allclose(image.points, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"width": 3}, "even width"),
+        ({"width": 6}, "only 4"),
+        ({"factors": [1.0]}, "2 frequencies here, but 1"),
+        ({"factors": [1.0, 2.0]}, "from 0 to 1"),
+    ],
+)
+def test_a_rotation_that_does_not_fit_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        mf.Rotary(**options)._turn(np.ones((1, 1, 4)), np.zeros(1, int))
+
+
 def test_queries_of_another_dimension_pass_through_a_block():
     attention = mf.Attention.init(KEY, dim=5, query_dim=2)
     block = mf.Transformer(mf.Residual(attention), mf.MLP.init(KEY, dim=2, out_dim=3))

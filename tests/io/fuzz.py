@@ -25,7 +25,7 @@ import safetensors
 import safetensors.numpy
 
 import measureformer as mf
-from measureformer.io._pretrained import context_length, prepare_image, tokenize
+from measureformer.io._pretrained import context_length, prepare_image, tokenize, whole_model
 
 DATA = Path(__file__).resolve().parents[1] / "data"
 PACKAGE = Path(mf.__file__).parent
@@ -159,20 +159,25 @@ def checkpoint(rng, folder):
     return lambda: hash(jax.tree.structure(mf.load(folder / "file")))
 
 
+MODELS = sorted(path.parent.name for path in (DATA / "pretrained").glob("*/config.json"))
+
+
 def pretrained(rng, folder):
-    original = DATA / "pretrained" / rng.choice(["bert", "gpt2", "llama", "vit"])
+    original = DATA / "pretrained" / rng.choice(MODELS)
     shutil.copytree(original, folder, dirs_exist_ok=True)
-    file = rng.choice(sorted(folder.iterdir()) + 2 * [folder / "config.json"])
+    file = rng.choice(sorted(folder.rglob("*.*")) + 2 * [folder / "config.json"])
     spoil = spoil_json if file.suffix == ".json" else rng.choice([damage, spoil_header])
     file.write_bytes(spoil(rng, file.read_bytes()))
 
     def read():
+        whole_model(folder)
         mf.from_pretrained(folder)
-        if original.name == "vit":
+        if original.name.startswith(("vit", "dino")):
             prepare_image(folder, np.zeros((5, 7, 3), np.uint8))
         else:
             context_length(folder)
-            tokenize(folder, "Alice was très tired.").pieces()
+            if (original / "tokenizer.json").exists():
+                tokenize(folder, "Alice was très tired.", pair="So very.").pieces()
 
     return read
 

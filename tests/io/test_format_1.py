@@ -43,6 +43,8 @@ USES = {
     "ensemble": lambda data, x: x * data.risk(),
     "actions": lambda actions, x: on_cloud(actions.model(), x),
     "pool": lambda layer, x: layer(mf.Measure(x, [1, 2, 5], positions=[1, 2, 0])).points,
+    "pair": lambda model, x: model(x[0], types=x[1]),
+    "resampled": lambda model, pixels: model(pixels),
     "flow": on_cloud,
     "reasoner": two_steps,
 }

@@ -100,7 +100,7 @@ def test_a_bert_decoder_is_causal(tmp_path):
 @pytest.mark.parametrize(
     ("name", "option", "value"),
     [
-        ("bert", "model_type", "roberta"),
+        ("bert", "model_type", "t5"),
         ("bert", "position_embedding_type", "relative_key"),
         ("bert", "hidden_act", "mish"),
         ("bert", "add_cross_attention", True),
@@ -108,7 +108,7 @@ def test_a_bert_decoder_is_causal(tmp_path):
         ("bert", "auto_map", {"AutoModel": "custom.Model"}),
         ("gpt2", "pruned_heads", {"0": [1]}),
         ("gpt2", "quantization_config", {"bits": 4}),
-        ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        ("llama", "rope_scaling", {"rope_type": "dynamic", "factor": 8.0}),
         ("llama", "rope_parameters", {"rope_type": "yarn"}),
         ("llama", "rope_interleaved", True),
         ("llama", "partial_rotary_factor", 0.5),

@@ -44,7 +44,8 @@ def test_block_spectral_norms_match_the_reference(short):
 
 
 def test_minilm_reads_past_its_tokenizers_limit_of_128():
-    assert len(tokenize(MODELS["minilm"]["name"], "rabbit " * 300)) == 302
+    with pytest.warns(UserWarning, match="only 256"):
+        assert len(tokenize(MODELS["minilm"]["name"], "rabbit " * 300)) == 302
 
 
 def test_pieces_join_into_the_text():

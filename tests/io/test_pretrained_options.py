@@ -27,14 +27,14 @@ def test_a_model_is_that_of_transformers(tmp_path, x64, name):
     base = variants.MODELS[name]["base"]
     model = mf.from_pretrained(write(tmp_path, **variants.MODELS[name]))
     found = run(model, RECORDED["pixels"])[0] if base == "vit" else run(model, RECORDED["ids"])[-2]
-    # transformers takes Llama's norms and angles in float32, whatever the weights' type.
-    assert_answers(name, found, 1e-5 if "llama" in base else 1e-9)
+    # transformers takes RMS norms and rotary angles in float32, whatever the weights' type.
+    assert_answers(name, found, 1e-9 if base.startswith(("bert", "gpt2", "vit")) else 1e-5)
 
 
 @pytest.mark.parametrize("name", variants.PICTURES)
 def test_a_picture_is_scored_as_by_transformers(tmp_path, x64, name):
     pixels = prepare_image(write(tmp_path, **variants.PICTURES[name]), variants.picture(name))
-    assert_answers(name, run(mf.from_pretrained(tmp_path), pixels)[0], 1e-6)
+    assert_answers(name, run(mf.from_pretrained(tmp_path, head=True), pixels)[0], 1e-6)
 
 
 @pytest.mark.parametrize("name", variants.TOKENIZERS)
@@ -42,6 +42,14 @@ def test_the_ids_are_those_of_transformers(tmp_path, name):
     variant = variants.TOKENIZERS[name]
     tokens = mf.tokenize(write(tmp_path, **variant), variants.TEXTS[variant["base"]])
     assert tokens.ids.tolist() == ANSWERS[name]
+
+
+@pytest.mark.parametrize("name", variants.PAIRS)
+def test_a_pairs_ids_and_types_are_those_of_transformers(tmp_path, name):
+    variant = variants.PAIRS[name]
+    folder, first = write(tmp_path, **variant), variants.TEXTS[variant["base"]]
+    tokens = mf.tokenize(folder, first, pair=variants.SECOND)
+    assert [tokens.ids.tolist(), tokens.types.tolist()] == ANSWERS[name]
 
 
 def test_a_picture_of_another_shape_is_refused_also_after_saving(tmp_path):

@@ -12,22 +12,25 @@ import pytest
 
 import measureformer as mf
 from measureformer import studies
-from measureformer.io._pretrained import prepare_image, revision
+from measureformer.inspection import _probe
+from measureformer.io._pretrained import commit, prepare_image
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 TINY = Path(__file__).parents[1] / "data" / "pretrained"
 RECORDED = dict(np.load(TINY / "recorded.npz"))
-COMMIT = "0123456789" * 4
+COMMIT, OLDER = "0123456789" * 4, "abcdef0123" * 4
 REASON = "The owner has not yet granted access"
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
-        _, _, name, _, _, file = self.path.split("/")
-        path = TINY / name / file
+        _, _, name, _, revision, file = self.path.split("/", 5)
+        is_older = revision == "older"
+        path = TINY / ("gpt2" if is_older else name) / file
         content = path.read_bytes() if path.exists() else b""
-        status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(content).hexdigest()}
+        status, headers = 200, {"ETag": hashlib.sha1(content).hexdigest()}
+        headers["X-Repo-Commit"] = OLDER if is_older else COMMIT
         if file in self.server.statuses:
             status, headers = self.server.statuses[file], {"X-Error-Message": REASON}
         elif not path.exists():
@@ -92,11 +95,18 @@ def test_tokenizer_settings_that_cannot_be_fetched_are_announced(statuses, file)
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_a_read_out_that_cannot_be_fetched_is_announced(statuses):
+    statuses["modules.json"] = 403
+    with pytest.warns(UserWarning, match="without any read-out in modules.json.*403") as caught:
+        assert mf.from_pretrained("tiny/dinov2", head=True).head[0].kind == "first"
+    assert caught[0].filename == __file__
+
+
 def test_what_was_used_once_works_offline(go_offline):
     def use():
         ids = mf.tokenize("tiny/llama", "she was").ids
         model, pixels = mf.from_pretrained("tiny/llama"), prepare_image("tiny/vit", picture)
-        return ids, np.asarray(model.embed.tokens), pixels, revision("tiny/llama")
+        return ids, np.asarray(model.embed.tokens), pixels, commit("tiny/llama")
 
     picture = RECORDED["picture"]
     online = use()
@@ -113,9 +123,20 @@ def test_a_mirrors_plain_404_is_a_missing_file(statuses):
 
 def test_the_revision_is_the_commit_that_the_files_came_from(statuses):
     snapshot = Path(huggingface_hub.hf_hub_download("tiny/bert", "config.json")).parent
-    assert revision("tiny/bert") == revision(snapshot) == COMMIT
-    assert revision(TINY / "bert") is None
+    assert commit("tiny/bert") == commit(snapshot) == COMMIT
+    assert commit(TINY / "bert") is None
 
 
-def test_a_report_records_the_revision(statuses):
-    assert studies.probe_model("tiny/bert", text="she", layers=[0]).config["revision"] == COMMIT
+def test_every_file_comes_from_the_revision(statuses):
+    assert mf.tokenize("tiny/bert", "she").ids.tolist() == [1, 7, 2]
+    assert mf.tokenize("tiny/bert", "she", revision="older").ids.tolist() == [7]
+    assert isinstance(mf.from_pretrained("tiny/bert", revision="older").head, mf.TiedHead)
+    with pytest.raises(ValueError, match="no revisions"):
+        mf.from_pretrained(TINY / "bert", revision="older")
+
+
+def test_a_report_records_the_revision(statuses, monkeypatch):
+    monkeypatch.setattr(_probe, "examine", lambda *_: (None, None))
+    monkeypatch.setattr(_probe, "measure_blocks", lambda *_: [])
+    config = studies.probe_model("tiny/bert", text="she", revision="older").config
+    assert (config["revision"], config["tokens"]) == (OLDER, 1)

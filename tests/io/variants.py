@@ -19,7 +19,7 @@ RECORDED = dict(np.load(TINY / "recorded.npz"))
 
 
 def write(folder, base=None, files=None, **options):
-    """Copy a tiny model and change its options. A file is JSON, or a function of the weights."""
+    """Copy a tiny model and change its options. A file is JSON, text or a map of the weights."""
     folder.mkdir(exist_ok=True)
     if base:
         shutil.copytree(TINY / base, folder, dirs_exist_ok=True)
@@ -30,7 +30,8 @@ def write(folder, base=None, files=None, **options):
         if callable(content):
             save_file(content(load_file(TINY / base / "model.safetensors")), folder / file)
         else:
-            (folder / file).write_text(json.dumps(content))
+            text = content if isinstance(content, str) else json.dumps(content)
+            (folder / file).write_bytes(text.encode())
     return folder
 
 
@@ -61,6 +62,7 @@ NEWER_VIT = renamed(
 WORDS = r"bert\.embeddings\.word_embeddings"
 GPT2_SIZES = {"n_embd": 768, "n_layer": 1, "n_positions": 5}
 GPT2_ALIASES = {"hidden_size": 8, "num_hidden_layers": 2, "max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 0.5, "high_freq_factor": 4.0}
 MODELS = {
     "named weights": {
         "base": "gpt2",
@@ -85,6 +87,23 @@ MODELS = {
         "files": renamed(("model.embed_tokens", "lm_head")),
     },
     "bert tied by its head": {"base": "bert", "files": renamed((WORDS, "cls.predictions.decoder"))},
+    "linear slowing": {"base": "llama", "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama 3's older section": {"base": "llama3", "rope_scaling": LLAMA3, "rope_theta": 20.0},
+    "neox's older options": {
+        "base": "gpt-neox",
+        "rope_parameters": None,
+        "rotary_pct": 0.75,
+        "rotary_emb_base": 7,
+    },
+    "neox's options under both names": {
+        "base": "gpt-neox",
+        "rope_parameters": None,
+        **dict.fromkeys(["rotary_pct", "partial_rotary_factor"], 0.75),
+        **dict.fromkeys(["rotary_emb_base", "rope_theta"], 7),
+    },
+    "mistral with no window": {"base": "mistral", "sliding_window": None},
+    "windows by depth": {"base": "qwen2", "layer_types": None, "max_window_layers": 0},
+    "windows switched off": {"base": "qwen2", "layer_types": None, "use_sliding_window": False},
     "a tie that the weights break": {"base": "gpt2-options", "tie_word_embeddings": True},
 }
 
@@ -104,6 +123,10 @@ PICTURES = {
     **{
         name: {"base": "vit", "files": {"preprocessor_config.json": options}}
         for name, options in PROCESSORS.items()
+    },
+    "a side as the shortest edge": {
+        "base": "dinov2-classifier",
+        "files": {"preprocessor_config.json": {"size": 30, "crop_size": [29, 26]}},
     },
     "options inside a processor": {"base": "vit", "files": NESTED},
     "an edge that no patch covers": {
@@ -153,17 +176,32 @@ SENTENCE_PIECES = tokenizer(
     normalizer={"type": "Prepend", "prepend": "▁"},
     added_tokens=[added("<s>", 1, special=True)],
 )
+ANGLED = "<s> <pad> </s> <unk> <mask>"
+ROBERTA = BYTE_PAIRS | tokenizer(f"{ANGLED} Ġ R r e d ed ĠR < > s x", BYTE_PAIRS["model"])
+MPNET = tokenizer(f"{ANGLED} [UNK] red Red < > x", WORD_PIECES["model"])
+UNIGRAMS = [[word, -1.0 - len(word) % 2] for word in f"{ANGLED} ▁ ▁r R r e d ed ▁R < > x".split()]
+XLM_R = MPNET | {"model": {"type": "Unigram", "unk_id": 3, "vocab": UNIGRAMS}}
+DIGITS = tokenizer(
+    "<|endoftext|> Ġ 1 2 12 Ã © e Ì ģ . Ċ .Ċ", {"type": "BPE", "merges": ["1 2", ". Ċ"]}
+)
 TEXTS = {
+    **dict.fromkeys(["roberta", "mpnet", "xlm-roberta"], "Red  red <mask> <x></s> réd"),
+    **dict.fromkeys(["qwen2", "qwen3", "gpt-neox"], "12 e\u0301.\n<|endoftext|> 12"),
+    "distilbert": "Red réd 兔 [SEP]",
+    "mistral": "Red réd<s>Red",
     "bert": "Red réd Réd 兔兔 [MASK] <s> <x> [SEP]",
     "gpt2": "Red red<|endoftext|>Red <x> <s>",
     "llama": "Red réd<s>Red <x> red",
 }
 VOCABULARIES = {"bert": WORD_PIECES, "gpt2": BYTE_PAIRS, "llama": SENTENCE_PIECES}
+VOCABULARIES |= {"roberta": ROBERTA, "mpnet": MPNET, "xlm-roberta": XLM_R}
+VOCABULARIES |= {"distilbert": WORD_PIECES, "mistral": SENTENCE_PIECES}
+VOCABULARIES |= dict.fromkeys(["qwen2", "qwen3", "gpt-neox"], DIGITS)
 
 
 def settings(base, files=None, **options):
     files = {"tokenizer.json": VOCABULARIES[base], "tokenizer_config.json": options} | (files or {})
-    return {"base": base, "files": files}
+    return {"base": base, "files": files} | ({"pad_token_id": 1} if base == "roberta" else {})
 
 
 LLAMA = {"tokenizer_class": "LlamaTokenizerFast"}
@@ -197,6 +235,35 @@ TOKENIZERS = {
     "legacy": settings("llama", **LLAMA, legacy=True),
     "llama with no space before": settings("llama", **LLAMA, add_prefix_space=False),
     "llama's class on bytes": settings("llama", {"tokenizer.json": BYTE_PAIRS}, **LLAMA),
+    **{
+        f"{base}'s defaults": settings(base)
+        for base in TEXTS
+        if base not in ("bert", "gpt2", "llama")
+    },
+    "roberta with a space before": settings("roberta", add_prefix_space=True),
+    "qwen2 overrules its class": settings("qwen2", tokenizer_class="GPT2Tokenizer"),
+    "mistral overrules its class": settings("mistral", **LLAMA),
+    "vocab.txt alone": {
+        "base": "distilbert",
+        "files": {"vocab.txt": "\r\n".join(WORD_PIECES["model"]["vocab"])},
+    },
+    "vocab.json alone": {
+        "base": "roberta",
+        "pad_token_id": 1,
+        "files": {
+            "vocab.json": ROBERTA["model"]["vocab"],
+            "merges.txt": "#version: 0.2\ne d\nĠ R\n",
+        },
+    },
+}
+SECOND = "red x"
+PAIRS = {
+    **{
+        f"a pair for {base}": settings(base)
+        for base in TEXTS
+        if "qwen" not in base and "neox" not in base
+    },
+    "a pair without types": settings("bert", model_input_names=["input_ids"]),
 }
 
 
@@ -206,15 +273,23 @@ def record():
 
     def last_row(folder, base, inputs):
         kinds = {"bert": hf.AutoModelForMaskedLM, "vit": hf.AutoModelForImageClassification}
+        kinds["dinov2-classifier"] = kinds["vit"]
         kind = kinds.get(base, hf.AutoModelForCausalLM)
         model = kind.from_pretrained(folder, dtype=torch.float64).eval()
         output = model.bert(inputs).last_hidden_state if base == "bert" else model(inputs).logits
-        return output[0].tolist() if base == "vit" else output[0, -2].tolist()
+        return output[0].tolist() if output.ndim == 2 else output[0, -2].tolist()
 
     def answer(name, variant, folder):
         base = variant["base"]
         if name in TOKENIZERS:
             return hf.AutoTokenizer.from_pretrained(folder)(TEXTS[base]).input_ids
+        if name in PAIRS:
+            batch = hf.AutoTokenizer.from_pretrained(folder)(TEXTS[base], SECOND)
+            is_read = base == "bert" and "token_type_ids" in batch
+            return [
+                batch.input_ids,
+                batch.token_type_ids if is_read else len(batch.input_ids) * [0],
+            ]
         if name in PICTURES:
             processor = hf.AutoImageProcessor.from_pretrained(folder, backend="pil")
             inputs = processor(picture(name), return_tensors="pt").pixel_values
@@ -224,7 +299,7 @@ def record():
         return last_row(folder, base, inputs)
 
     answers = json.loads(ANSWERS.read_text()) if ANSWERS.exists() else {}
-    for name, variant in (MODELS | PICTURES | TOKENIZERS).items():
+    for name, variant in (MODELS | PICTURES | TOKENIZERS | PAIRS).items():
         if name not in answers:
             with tempfile.TemporaryDirectory() as folder, torch.no_grad():
                 answers[name] = answer(name, variant, write(Path(folder), **variant))

@@ -1,5 +1,6 @@
 """Attacks of finite size, against closed forms and an independent projected gradient ascent."""
 
+import itertools
 import json
 import math
 
@@ -13,6 +14,7 @@ from scipy.spatial.distance import cdist
 
 import measureformer as mf
 from measureformer import bounds, probes
+from measureformer.probes._search import Search
 from tests.probes.test_trust import compilations  # noqa: F401
 
 KEY = jax.random.key(0)
@@ -190,8 +192,9 @@ def test_the_least_flip_of_a_linear_classifier():
     model = mf.Transformer(mf.Pool(), mf.Linear(weight))
     mu = mf.Measure([[1.0, -1.0], [3.0, 1.0]])
     least = 2 / math.hypot(1, 9)
-    for options, expected in ({}, least), ({"freeze": [0]}, 2 * least), ({"metric": "w1"}, least):
-        found = probes.flip(KEY, model, mu, restarts=4, **options)
+    cases = ({}, least), ({"freeze": [0]}, 2 * least), ({"metric": "w1"}, least)
+    for (options, expected), restarts in itertools.product(cases, (0, 4)):
+        found = probes.flip(KEY, model, mu, restarts=restarts, **options)
         assert expected <= found.margin <= 1.002 * expected
         assert found.labels == (0, 2) and found.reason is None
         assert np.asarray(model(found.nu).points)[0].argmax() == 2
@@ -202,6 +205,25 @@ def test_the_least_flip_of_a_linear_classifier():
     assert (
         "No move" in missing.reason and "No move" in missing.plot(Figure().subplots()).get_title()
     )
+
+
+def test_a_single_path_finds_the_least_flip_and_the_tokens_that_carry_it():
+    model = mf.Transformer(mf.Pool(), mf.Linear([[1.0, 0.0], [0.0, 2.0]]))
+    mu = mf.Measure([[1.0, -1.0], [3.0, 1.0], [2.0, 0.0]], [1, 1, 2])
+    for freeze, shares in ([], [0.25, 0.25, 0.5]), ([2], [0.5, 0.5, 0.0]):
+        found = probes.flip(KEY, model, mu, freeze=freeze, restarts=0)
+        least = 2 / math.sqrt(5) * (1 + len(freeze))
+        assert least <= found.margin <= 1.002 * least
+        np.testing.assert_allclose(found.shares, shares, atol=1e-6)
+
+
+def test_a_costly_model_gets_a_single_path_by_default():
+    weights, mu = np.zeros((1024, 1024), "f4"), mf.Measure(np.ones((256, 1024)))
+    options = {"metric": "winf", "radius": None, "freeze": None, "restarts": None, "flip": True}
+    with probes.precise():
+        for f in mf.Linear(weights), lambda mu: mu.replace(points=mu.points @ weights):
+            assert Search(KEY, f, mu, **options).restarts == 0
+        assert Search(KEY, mf.Linear(weights[:, :2]), mu, **options).restarts == 8
 
 
 def test_no_projected_ascent_flips_nearer():
@@ -271,7 +293,7 @@ def test_a_curve_without_a_certificate_says_why(f, reason):
         (probes.attack, {"margin": 1, "metric": "w2"}, ValueError, "choose from"),
         (probes.attack, {"margin": 1, "radius": 0.5}, ValueError, "holds them all"),
         (probes.attack, {"margin": 1, "freeze": [0, 1]}, ValueError, "at least one free"),
-        (probes.attack, {"margin": 1, "restarts": 0}, ValueError, "positive integer"),
+        (probes.attack, {"margin": 1, "restarts": -1}, ValueError, "positive integer"),
         (probes.attack, {"margin": 1, "key": 0}, TypeError, "jax.random.key"),
         (probes.attack, {"margin": 1, "f": lambda mu: mu.points}, TypeError, "must be a Measure"),
         (probes.attack, {"margin": 1, "f": lambda mu: mu.map(jnp.log)}, ValueError, "not finite"),

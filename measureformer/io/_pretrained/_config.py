@@ -36,18 +36,33 @@ class Config:
     """
 
     def __init__(self, values: Mapping[str, Any], label: str = "config.json") -> None:
-        self._values = values
+        self._values = dict(values)
         self._label = label
         self._read: set[str] = set()
+        self._spellings: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
     def get(self, name: str, default: Any = None) -> Any:
         """Return an option unchecked."""
+        name = self._spellings.get(name, name)
         self._read.add(name)
         value = self._values.get(name)
         return default if value is None else value
+
+    def assume(self, **defaults: Any) -> None:
+        """Give values to options that are absent. One that is null stays so."""
+        self._values = defaults | self._values
+
+    def spell(self, **own: str) -> None:
+        """Answer for some usual options from those that a family has in their place."""
+        self._spellings |= own
+        self._read |= set(own)  # A file may hold the usual ones too, which transformers ignores.
+
+    def alias(self, **own: str) -> None:
+        """As `spell`, for options that have both names. In transformers the usual one wins."""
+        self.spell(**{usual: name for usual, name in own.items() if self.get(usual) is None})
 
     def size(self, name: str, default: int | None = None) -> int:
         """Return a positive integer."""
@@ -66,7 +81,7 @@ class Config:
             raise self.refusal(name, "it must be a positive integer, or a height and a width")
         return sides[0], sides[1]
 
-    def number(self, name: str, default: float) -> float:
+    def number(self, name: str, default: float | None = None) -> float:
         """Return a positive, finite number."""
         value = self.get(name, default)
         if type(value) not in (int, float) or not 0 < value <= sys.float_info.max:
@@ -124,8 +139,9 @@ class Config:
 
     def refusal(self, name: str, reason: str) -> ValueError:
         """Return the error for one option."""
+        name = self._spellings.get(name, name)
         value = self._values.get(name)
-        found = f"has no {name}" if value is None else f"sets {name} to {reprlib.repr(value)}"
+        found = f"has no {name}" if value is None else f"sets {name:.80} to {reprlib.repr(value)}"
         return ValueError(f"{self._label} {found}, but {reason}.")
 
 

@@ -1,20 +1,18 @@
 """GPT-2: causal, with a norm before each sublayer and fused queries, keys and values."""
 
 from measureformer.core import MLP, Attention, Embedding, Linear, Residual, TokenModel, Transformer
+from measureformer.io._pretrained import _decoder
 from measureformer.io._pretrained._config import Config
+from measureformer.io._pretrained._family import Family
 from measureformer.io._pretrained._weights import Weights
 
-# attn.bias is the causal mask, not a weight.
-SKIPPED = r"h\.\d+\.attn\.(masked_)?bias|(score|classifier|qa_outputs|multiple_choice_head)\..*"
-ARCHITECTURES = {"GPT2LMHeadModel": "lm_head", "GPT2Model": None}
 
-
-def build(config: Config, weights: Weights) -> TokenModel:
+def _build(config: Config, weights: Weights) -> TokenModel:
     """Build the language model. Its weights are stored inputs first, like ours."""
     config.require("is_causal", True)
-    dim = config.size(_name(config, "n_embd", "hidden_size"), 768)
-    heads = config.heads(_name(config, "n_head", "num_attention_heads"), 12, dim)
-    depth = config.size(_name(config, "n_layer", "num_hidden_layers"), 12)
+    config.alias(hidden_size="n_embd", num_attention_heads="n_head", num_hidden_layers="n_layer")
+    dim, depth = config.size("hidden_size", 768), config.size("num_hidden_layers", 12)
+    heads = config.heads("num_attention_heads", 12, dim)
     eps = config.number("layer_norm_epsilon", 1e-5)
     hidden = config.size("n_inner", 4 * dim)
     activation = config.activation("activation_function", "gelu_new")
@@ -54,7 +52,7 @@ def build(config: Config, weights: Weights) -> TokenModel:
     if tied := config.flag("tie_word_embeddings", True):
         weights.tie("wte.weight", "lm_head.weight")
     tokens = weights.take("wte.weight", config.size("vocab_size", 50257), dim)
-    absolute = weights.take("wpe.weight", length(config), dim)
+    absolute = weights.take("wpe.weight", _length(config), dim)
     blocks = [block(i) for i in range(depth)]
     return TokenModel(
         Embedding(tokens, absolute),
@@ -63,11 +61,16 @@ def build(config: Config, weights: Weights) -> TokenModel:
     )
 
 
-def length(config: Config) -> int:
-    """Return the number of positions."""
-    return config.size(_name(config, "n_positions", "max_position_embeddings"), 1024)
+def _length(config: Config) -> int:
+    config.alias(max_position_embeddings="n_positions")
+    return config.size("max_position_embeddings", 1024)
 
 
-def _name(config: Config, own: str, alias: str) -> str:
-    """Choose between an option's two names. In transformers the alias wins."""
-    return own if config.get(alias) is None else alias
+GPT2 = Family(
+    _build,
+    _decoder.classifier,
+    _length,
+    # attn.bias is the causal mask, not a weight.
+    r"h\.\d+\.attn\.(masked_)?bias|(score|classifier|qa_outputs|multiple_choice_head)\..*",
+    {"GPT2LMHeadModel": "lm_head", "GPT2Model": None},
+)

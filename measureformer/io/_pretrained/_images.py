@@ -12,45 +12,95 @@ _MODES = {1: "L", 3: "RGB"}
 _MAX_PIXELS = 100_000_000
 # Each image processor's defaults, where they are not ViT's. Pillow's filter 3 is bicubic.
 _DEIT = {"resample": 3, "size": 256, "do_center_crop": True, "crop_size": 224}
+_BIT = {
+    "resample": 3,
+    "size": {"shortest_edge": 224},
+    "default_to_square": False,
+    "do_center_crop": True,
+    "crop_size": 224,
+    "do_convert_rgb": True,
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
 _PROCESSORS = {
     family + kind: defaults
-    for family, defaults in {"ViT": {}, "DeiT": _DEIT}.items()
+    for family, defaults in {"ViT": {}, "DeiT": _DEIT, "Bit": _BIT}.items()
     for kind in ("ImageProcessor", "ImageProcessorFast", "ImageProcessorPil", "FeatureExtractor")
 }
 
 
-def prepare_image(name_or_folder: str | os.PathLike[str], image: Any) -> np.ndarray:
+def prepare_image(
+    name_or_folder: str | os.PathLike[str], image: Any, revision: str | None = None
+) -> np.ndarray:
     """Resize, crop and normalise a picture as the model's image processor does.
 
     Args:
-        name_or_folder: As in `from_pretrained`. If it has no image processor, ViT's defaults apply.
+        name_or_folder: As in `from_pretrained`. With no image processor, defaults apply.
         image: A file's path, a Pillow image, or a uint8 array `[height, width, 3]`.
+        revision: As in `from_pretrained`.
 
     Returns:
         float32 pixels, `[height, width, channels]`, without any edge that no patch covers.
     """
-    source = Source(name_or_folder)
-    model = Config(read_json(source.require("config.json")))
-    config = _processor(source, model)
+    source = Source(name_or_folder, revision)
+    model, config = _settings(source)
     channels = model.size("num_channels", 3)
     if channels not in _MODES:
         raise model.refusal("num_channels", "a picture has 1 or 3")
-    size, patch = model.pair("image_size", 224), model.pair("patch_size", 16)
+    size, patch = _size(model, config), model.pair("patch_size", 14 if _is_dino(model) else 16)
     picture = _open(image, _MODES[channels], on_white=config.flag("do_convert_rgb", False))
     pixels = np.asarray(_fitted(picture, config, size), np.float64).reshape(*size, channels)
-    with np.errstate(all="ignore"):
-        if _switch(config, "do_rescale"):
-            pixels *= config.number("rescale_factor", 1 / 255)
-        if _switch(config, "do_normalize"):
-            pixels -= _per_channel(config, "image_mean", channels)
-            pixels /= _per_channel(config, "image_std", channels)
-        pixels = pixels.astype(np.float32)
+    pixels = _normalised(pixels, config)
     if not np.isfinite(pixels).all():
         raise ValueError(
             f"The image processor of {source.name} makes the pixels infinite. "
             "Check its rescale_factor, image_mean and image_std."
         )
     return pixels[: size[0] - size[0] % patch[0], : size[1] - size[1] % patch[1]]
+
+
+def grey_level(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> np.ndarray:
+    """Return what one level of 255 adds to each channel of a prepared pixel."""
+    model, config = _settings(Source(name_or_folder, revision))
+    black, white = _normalised(
+        np.outer([0.0, 255.0], np.ones(model.size("num_channels", 3))), config
+    )
+    return (white - black) / 255
+
+
+def _normalised(pixels: np.ndarray, config: Config) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        if _switch(config, "do_rescale"):
+            pixels = pixels * config.number("rescale_factor", 1 / 255)
+        if _switch(config, "do_normalize"):
+            pixels = pixels - _per_channel(config, "image_mean", pixels.shape[-1])
+            pixels = pixels / _per_channel(config, "image_std", pixels.shape[-1])
+        return pixels.astype(np.float32)
+
+
+def prepared_size(source: Source) -> tuple[int, int]:
+    """Return the height and width that every picture is brought to."""
+    return _size(*_settings(source))
+
+
+def _settings(source: Source) -> tuple[Config, Config]:
+    model = Config(read_json(source.require("config.json")))
+    return model, _processor(source, model)
+
+
+def _is_dino(model: Config) -> bool:
+    return model.get("model_type") == "dinov2"
+
+
+def _size(model: Config, processor: Config) -> tuple[int, int]:
+    """ViT takes the size that it was trained on, and DINOv2 whatever its processor makes."""
+    if not _is_dino(model):
+        return model.pair("image_size", 224)
+    name = "crop_size" if processor.flag("do_center_crop", False) else "size"
+    size = processor.pair(name, 224)
+    if size[0] * size[1] > _MAX_PIXELS:
+        raise processor.refusal(name, f"a picture may have at most {_MAX_PIXELS:,} pixels")
+    return size
 
 
 def _processor(source: Source, model: Config) -> Config:
@@ -65,7 +115,8 @@ def _processor(source: Source, model: Config) -> Config:
     for name in ("image_processor_type", "feature_extractor_type"):
         if config.get(name):
             return Config(config.choice(name, _PROCESSORS) | values, label)
-    defaults = model.choice("image_processor_type", _PROCESSORS, "ViTImageProcessor")
+    usual = "BitImageProcessor" if _is_dino(model) else "ViTImageProcessor"
+    defaults = model.choice("image_processor_type", _PROCESSORS, usual)
     return Config(defaults | values, label)
 
 
@@ -94,12 +145,15 @@ def _fitted(picture: Any, config: Config, size: tuple[int, int]) -> Any:
 def _resized(picture: Any, config: Config, size: tuple[int, int]) -> tuple[int, int]:
     """Return the height and width that the option `size` gives to this picture."""
     stated = config.get("size")
+    edge = None
     if isinstance(stated, dict) and list(stated) == ["shortest_edge"]:
-        edge, sides = config.section("size").size("shortest_edge"), picture.size[::-1]
-        height, width = (edge * side // min(sides) for side in sides)
-    else:
-        config.require("default_to_square", True)
+        edge = config.section("size").size("shortest_edge")
+    elif type(stated) is int and not config.flag("default_to_square", True):
+        edge = config.size("size")
+    if edge is None:
         height, width = config.pair("size", list(size))
+    else:
+        height, width = (edge * side // min(picture.size) for side in picture.size[::-1])
     if height * width > _MAX_PIXELS:
         raise config.refusal("size", f"a picture may have at most {_MAX_PIXELS:,} pixels")
     return height, width

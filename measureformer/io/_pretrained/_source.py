@@ -10,7 +10,7 @@ from typing import Any
 
 from measureformer._base import read_within
 
-_MAX_JSON_BYTES = 64 * 2**20
+_MAX_BYTES = 64 * 2**20
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})$")
 
@@ -18,7 +18,7 @@ _SNAPSHOT = re.compile(r"/snapshots/([0-9a-f]{40})$")
 class Source:
     """The files of one model. Those on the hub are downloaded one by one, as they are needed."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise TypeError(
                 f"Expected a hub name or a folder, but got a {type(name_or_folder).__name__}."
@@ -37,6 +37,13 @@ class Source:
                 f"There is no folder {self.name!r}. Give a model's folder, or a hub name such as "
                 "'distilbert/distilgpt2'."
             )
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise ValueError(f"revision must name a branch, a tag or a commit, not {revision!r}.")
+        if revision is not None and self.folder is not None:
+            raise ValueError(
+                f"{self.name} is a folder, which has no revisions; leave revision out."
+            )
+        self._at = {} if revision is None else {"revision": revision}
 
     def find(self, *files: str) -> Path | None:
         """Return the local path of the first of `files` that the model has, or None.
@@ -77,21 +84,22 @@ class Source:
     def missing(self, file: str, remedy: str) -> FileNotFoundError:
         """Return the error for a file that was not found."""
         where = "in the folder" if self.folder else "on the hub for"
-        check = "" if self.folder else " Check the name too."
+        check = "" if self.folder else f" Check the name{' and the revision' * len(self._at)} too."
         return FileNotFoundError(f"Found no {file} {where} {self.name}. {remedy}{check}")
 
     def _is_known_absent(self, file: str) -> bool:
         """Ask the hub's local cache, which remembers absent files and answers offline too."""
         if self.folder is not None:
             return False
-        return not isinstance(self._hub().try_to_load_from_cache(self.name, file), str | None)
+        known = self._hub().try_to_load_from_cache(self.name, file, **self._at)
+        return not isinstance(known, str | None)
 
     def _fetch(self, file: str) -> Path | None:
         if self.folder is not None:
             return self.folder / file if (self.folder / file).is_file() else None
         hub = self._hub()
         try:
-            return Path(hub.hf_hub_download(self.name, file))
+            return Path(hub.hf_hub_download(self.name, file, **self._at))
         except Exception as error:  # The client's errors share no base across its versions.
             if _says_absent(error):
                 return None
@@ -106,9 +114,9 @@ class Source:
         return import_extra("huggingface_hub", f"Downloading {self.name} (it is not a folder)")
 
 
-def revision(name_or_folder: str | os.PathLike[str]) -> str | None:
+def commit(name_or_folder: str | os.PathLike[str], revision: str | None = None) -> str | None:
     """Return the hub commit that a model's files come from, or None for a folder of one's own."""
-    folder = Source(name_or_folder).require("config.json").parent
+    folder = Source(name_or_folder, revision).require("config.json").parent
     snapshot = _SNAPSHOT.search(folder.resolve().as_posix())
     return snapshot[1] if snapshot else None
 
@@ -121,16 +129,22 @@ def _says_absent(error: Exception) -> bool:
     return isinstance(error, errors.EntryNotFoundError)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object."""
-    text = read_within(path, _MAX_JSON_BYTES, "Fetch it again.")
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Read a file that holds one JSON object, or else one list."""
+    text = read_bytes(path)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}); fetch it again.") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, but holds a {type(content).__name__}.")
+    if not isinstance(content, kind):
+        wanted = "object" if kind is dict else "list"
+        raise ValueError(f"{path} must hold a JSON {wanted}, but holds a {type(content).__name__}.")
     return content
+
+
+def read_bytes(path: Path) -> bytes:
+    """Read one of a model's files of settings or of words."""
+    return read_within(path, _MAX_BYTES, "Fetch it again.")
 
 
 def import_extra(module: str, purpose: str) -> Any:

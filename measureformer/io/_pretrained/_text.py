@@ -1,31 +1,47 @@
 """Text to token ids, by a model's own tokenizer."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 
-from measureformer.io._pretrained._source import Source, import_extra, read_json
+from measureformer.io._pretrained import _sentences
+from measureformer.io._pretrained._config import Config
+from measureformer.io._pretrained._source import Source, import_extra
 from measureformer.io._pretrained._tokenizer import Recipe
 
 _MAX_CHARACTERS = 4_000_000
+_NEVER_CUT = 16  # tokens, for which the hub need not be asked about a limit
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """A tokenized text, between the tokens that its tokenizer adds, such as [CLS] and [SEP]."""
+    """A tokenized text, between the tokens that its tokenizer adds, such as [CLS] and [SEP].
+
+    Of a pair, `text` is the second, and the first is part of `opening`.
+    """
 
     opening: list[int]
     text: list[int]
     closing: list[int]
     tokenizer: Any
+    type_ids: list[int] | None = None
+    added_words: frozenset[str] = frozenset()
+    cut_at: int | None = None  # by sentence-transformers
 
     @property
     def ids(self) -> np.ndarray:
         """What the model reads, `[n]`."""
         return np.array(self.opening + self.text + self.closing)
+
+    @property
+    def types(self) -> np.ndarray:
+        """Which text of a pair each token belongs to, `[n]`, or 0 if the model does not ask."""
+        return np.array(self.type_ids or len(self) * [0])
 
     def __len__(self) -> int:
         return len(self.opening) + len(self.text) + len(self.closing)
@@ -35,10 +51,14 @@ class Tokens:
         added = len(self) - len(self.text)
         if length <= added:
             raise ValueError(
-                f"The tokenizer adds {added} tokens of its own, so {length} leave no room for "
-                "text; ask for more."
+                f"The tokenizer's own tokens, and any first text of a pair, take {added}, so "
+                f"{length} leave no room for text. Shorten that first text, or allow more tokens."
             )
-        return dataclasses.replace(self, text=self.text[start : start + length - added])
+        kept, types = slice(start, start + length - added), self.type_ids
+        if types is not None:
+            first, last = len(self.opening), len(self) - len(self.closing)
+            types = types[:first] + types[first:last][kept] + types[last:]
+        return dataclasses.replace(self, text=self.text[kept], type_ids=types)
 
     def pieces(self) -> list[str]:
         """Spell each token, with the space before it, so that the pieces join into the text."""
@@ -54,50 +74,115 @@ class Tokens:
                 context, done = done, end
         return pieces
 
+    def ordinary_ids(self) -> np.ndarray:
+        """List the ids of the vocabulary, without those of special and added tokens."""
+        known = self.tokenizer.get_vocab().items()
+        return np.sort([index for word, index in known if word not in self.added_words])
+
+    def spell(self, word: int) -> str:
+        """Return the text of one id with its spaces shown, or else its name in the vocabulary."""
+        text = self._decode([word]).replace(" ", "␣")
+        return text if text and "\ufffd" not in text else self.tokenizer.id_to_token(word)
+
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False) if ids else ""
 
 
-def tokenize(name_or_folder: str | os.PathLike[str], text: str) -> Tokens:
+def tokenize(
+    name_or_folder: str | os.PathLike[str],
+    text: str,
+    *,
+    pair: str | None = None,
+    revision: str | None = None,
+) -> Tokens:
     """Tokenize all of `text`, with neither the padding nor the truncation that a file may set.
 
     As in transformers, `tokenizer_config.json` overrides `tokenizer.json`. A warning names any
     setting that is not followed.
 
     Args:
-        name_or_folder: As in `from_pretrained`. Its `tokenizer.json` is read by the `hub` extra.
+        name_or_folder: As in `from_pretrained`. Its `tokenizer.json`, or else its `vocab.txt` or
+            `vocab.json`, is read by the `hub` extra.
         text: The text itself, of at most 4 million characters.
+        pair: A second text, such as the passage that a reranker scores against a query.
+        revision: As in `from_pretrained`.
 
     Returns:
-        The tokens, with those that the tokenizer adds, such as [CLS]. `.ids` is the array `[n]`
-        that the model reads, and `.pieces()` lists the text of each.
+        The tokens, with those that the tokenizer adds, such as [CLS]. `.ids` and `.types` are the
+        arrays `[n]` that the model reads, as in `model(tokens.ids, types=tokens.types)`, and
+        `.pieces()` lists the text of each.
     """
-    if not isinstance(text, str):
-        raise TypeError(f"text must be the text itself, a str, but got a {type(text).__name__}.")
-    if len(text) > _MAX_CHARACTERS:
-        raise ValueError(
-            f"The text has {len(text):,} characters, and the limit is {_MAX_CHARACTERS:,}; "
-            "give the passage that you want probed."
-        )
+    texts = {"text": text} if pair is None else {"text": text, "pair": pair}
+    for name, words in texts.items():
+        _require_text(name, words)
     tokenizers = import_extra("tokenizers", "Reading text")
-    source = Source(name_or_folder)
-    path = source.require("tokenizer.json")
-    recipe = Recipe(source, read_json(path))
+    source = Source(name_or_folder, revision)
+    recipe = Recipe(source)
     try:
         tokenizer, encode = recipe.build(tokenizers)
-        ids, bare = encode(text).ids, encode(text, add_special_tokens=False).ids
+        (whole,) = encode([text if pair is None else (text, pair)])
+        bare = [part.ids for part in encode(list(texts.values()), add_special_tokens=False)]
+        added = recipe.added_words()
+        ids, types = whole.ids, whole.type_ids if recipe.has_types else None
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # tokenizers raises a bare Exception, or panics.
         raise ValueError(
-            f"The tokenizer in {path} or its tokenizer_config.json is damaged, or cannot read "
-            f"this text ({error!s:.200}). Fetch them again, or upgrade tokenizers."
+            f"The tokenizer in {recipe.path} or its tokenizer_config.json is damaged, or cannot "
+            f"read this text ({error!s:.200}). Fetch them again, or upgrade tokenizers."
         ) from error
-    for difference in recipe.differences:
+    cut_at = _sentences.length(source) if len(ids) > _NEVER_CUT else None
+    for difference in recipe.differences + _padding(recipe.model, ids) + overlength(ids, cut_at):
         warnings.warn(difference, stacklevel=2)
-    if not bare or text.isspace():
-        raise ValueError("The text is empty, to the model's tokenizer; give at least one word.")
-    start = next((i for i in range(len(ids)) if ids[i : i + len(bare)] == bare), None)
-    if start is None:
-        raise ValueError(f"The tokenizer in {path} drops the text itself. Fetch it again.")
-    return Tokens(ids[:start], bare, ids[start + len(bare) :], tokenizer)
+    start = end = 0
+    for (name, words), part in zip(texts.items(), bare, strict=True):
+        if not part or words.isspace():
+            raise ValueError(
+                f"The {name} is empty, to the model's tokenizer; give at least one word."
+            )
+        places = (i for i in range(end, len(ids)) if ids[i : i + len(part)] == part)
+        if (start := next(places, -1)) < 0:
+            raise ValueError(f"The tokenizer in {recipe.path} drops the {name}. Fetch it again.")
+        end = start + len(part)
+    return Tokens(ids[:start], ids[start:end], ids[end:], tokenizer, types, added, cut_at)
+
+
+def _require_text(name: str, words: Any) -> None:
+    if not isinstance(words, str):
+        raise TypeError(f"{name} must be the text itself, a str, but got a {type(words).__name__}.")
+    if len(words) > _MAX_CHARACTERS:
+        raise ValueError(
+            f"The {name} has {len(words):,} characters, and the limit is {_MAX_CHARACTERS:,}; "
+            "give the passage that you want probed."
+        )
+
+
+def overlength(ids: Sized, cut_at: int | None) -> list[str]:
+    """Say if sentence-transformers would read fewer of these tokens."""
+    notice = (
+        f"sentence-transformers would read only {cut_at} of these {len(ids):,} tokens, and so "
+        "give another embedding. Shorten the text to get the same one."
+    )
+    return [notice] * (cut_at is not None and len(ids) > cut_at)
+
+
+@contextlib.contextmanager
+def cutting_later() -> Iterator[None]:
+    """Let a caller that takes excerpts tokenize a long text without a warning of its length."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "sentence-transformers would read only")
+        yield
+
+
+def _padding(model: Config, ids: list[int]) -> list[str]:
+    """Say if transformers would know a token of this text for padding by its id alone."""
+    if model.get("model_type") in ("mpnet", "roberta", "xlm-roberta"):
+        is_skipped = model.get("pad_token_id", 1) in ids  # when it numbers the positions
+    else:  # when a causal classifier looks for its last token
+        is_last = ids[-1:] == [model.get("pad_token_id")]
+        is_skipped = is_last and model.architecture().endswith("ForSequenceClassification")
+    notice = (
+        "The tokens include the model's padding token, which transformers would skip and this "
+        "library reads as a word, so the outputs may differ. Remove it from the text."
+    )
+    return [notice] * is_skipped

@@ -14,17 +14,16 @@ from measureformer.io._pretrained._source import Source, read_json
 
 Shape = tuple[int, ...]
 
-_PREFIX = re.compile(r"^(bert|model|transformer|vit)\.")
+_PREFIX = re.compile(r"^(bert|dinov2|distilbert|gpt_neox|model|mpnet|roberta|transformer|vit)\.")
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class Weights(contextlib.ExitStack):
     """Open weight files. Each tensor is taken once, so that those left over can be refused."""
 
-    def __init__(self, source: Source, config: Config, dtype: np.dtype) -> None:
+    def __init__(self, source: Source, paths: list[Path], dtype: np.dtype) -> None:
         super().__init__()
-        self._paths = _weight_files(source, config)
-        self._dtype = dtype
+        self.source, self.dtype, self._paths = source, dtype, paths
         self._unread: dict[str, tuple[Any, str]] = {}
 
     def __enter__(self) -> Self:
@@ -78,10 +77,10 @@ class Weights(contextlib.ExitStack):
         if stored not in _FLOATS:
             raise ValueError(f"{key} is stored as {stored}; use the model's unquantized weights.")
         with np.errstate(over="ignore"):
-            tensor = file.get_tensor(key).astype(self._dtype, copy=False)
+            tensor = file.get_tensor(key).astype(self.dtype, copy=False)
         if not np.isfinite(tensor).all():
             raise ValueError(
-                f"{key} holds a value that is NaN or infinite in {self._dtype}. "
+                f"{key} holds a value that is NaN or infinite in {self.dtype}. "
                 "Fetch the weights again, or ask for a wider dtype."
             )
         return tensor
@@ -91,6 +90,11 @@ class Weights(contextlib.ExitStack):
         weight = self.take(f"{name}.weight", math.prod(outputs), math.prod(inputs))
         offset = self.take(f"{name}.bias", math.prod(outputs)).reshape(outputs) if bias else None
         return Linear(weight.T.reshape(inputs + outputs), offset)
+
+    def scores(self, name: str, dim: int, *, bias: bool = True) -> Linear:
+        """Take a classifier's last layer, which has any number of outputs."""
+        weight = self.take(f"{name}.weight", None, dim)
+        return Linear(weight.T, self.take(f"{name}.bias", len(weight)) if bias else None)
 
     def norm(self, name: str, dim: int, eps: float, *, rms: bool = False) -> Norm:
         """Take a LayerNorm, or an RMSNorm, which has no bias."""
@@ -121,11 +125,12 @@ def _canonical(key: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
-def _weight_files(source: Source, config: Config) -> list[Path]:
+def weight_files(source: Source, config: Config) -> list[Path]:
+    """Return the files that hold a model's tensors."""
     named = config.get("transformers_weights")
     if named is None:
         found = source.find("model.safetensors", "model.safetensors.index.json")
-    elif _is_inside(named) and named.endswith((".safetensors", ".safetensors.index.json")):
+    elif is_inside(named) and named.endswith((".safetensors", ".safetensors.index.json")):
         found = source.require(named)
     else:
         reason = "it must name a safetensors file, or its index, in the model's folder"
@@ -138,12 +143,12 @@ def _weight_files(source: Source, config: Config) -> list[Path]:
     if found.suffix == ".safetensors":
         return [found]
     files = read_json(found).get("weight_map")
-    if not isinstance(files, dict) or not all(map(_is_inside, files.values())):
+    if not isinstance(files, dict) or not all(map(is_inside, files.values())):
         raise ValueError(f"weight_map in {found} must map each tensor to a file in that folder.")
     return [source.require(file) for file in sorted(set(files.values()))]
 
 
-def _is_inside(file: Any) -> bool:
+def is_inside(file: Any) -> bool:
     """Whether `file` is a path that stays within the model's folder."""
     if not isinstance(file, str) or len(file) > 255:
         return False

@@ -16,7 +16,7 @@ from measureformer.core import (
     walk,
 )
 from measureformer.inspection import alice
-from measureformer.io import Tokens, context_length, from_pretrained, tokenize
+from measureformer.io import Tokens, context_length, cutting_later, from_pretrained, tokenize
 
 UNTRAINED = "an untrained model"
 
@@ -28,7 +28,8 @@ def load(name: str) -> tuple[TokenModel, Tokens, int]:
         embed = Embedding.init(first, vocabulary=256, dim=8)
         model = TokenModel(embed, Transformer.init(second, dim=8, depth=1, heads=2))
         return model, Tokens([], list(alice().encode()), [], None), 512
-    return from_pretrained(name), tokenize(name, alice()), context_length(name)
+    with cutting_later():
+        return from_pretrained(name), tokenize(name, alice()), context_length(name)
 
 
 def fingerprint(model: TokenModel) -> int:

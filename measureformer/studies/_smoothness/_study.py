@@ -14,7 +14,7 @@ from measureformer import probes
 from measureformer._base import require_seed, track
 from measureformer.core import Layer, Measure, TokenModel
 from measureformer.inspection import chosen_blocks, log_slope
-from measureformer.io import revision
+from measureformer.io import commit
 from measureformer.probes import apply
 from measureformer.results import Claim, Report
 from measureformer.studies._smoothness._inputs import (
@@ -76,7 +76,7 @@ def smoothness(
     curves = []
     for name in track(settings.models, "models"):
         curves += _curves(name, settings, seed, Store(directory))
-    revisions = {name: revision(name) for name in settings.models if name != UNTRAINED}
+    revisions = {name: commit(name) for name in settings.models if name != UNTRAINED}
     return Report(
         name="smoothness",
         config={
