@@ -20,6 +20,13 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def announce(sentence: str) -> None:
+    """Print a result at once, also into a pipe."""
+    from measureformer._base import printable
+
+    print(printable(sentence), flush=True)
+
+
 def deliver(run: Callable[[], mf.Report], directory: Path, *, json: bool) -> None:
     """Check that the report can be saved, make it, print it and save it."""
     from rich.console import Console

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from tyro.conf import arg
 
 import measureformer as mf
 from measureformer.cli._flags import given, refuse
-from measureformer.cli._output import deliver, tell
+from measureformer.cli._output import announce, deliver, tell
 from measureformer.cli._tables import Tables, standardized
 
 
@@ -22,13 +22,17 @@ def probe(
     queries: Annotated[Path | None, arg(metavar="POINTS")] = None,
     model: str | None = None,
     text: Path | None = None,
+    pair: Path | None = None,
     image: Path | None = None,
+    revision: str | None = None,
     depth: int | None = None,
     heads: int | None = None,
     standardize: bool = False,
     max_tokens: int | None = None,
     layers: Annotated[tuple[int, ...] | None, arg(metavar="INT ...")] = None,
     margin: float | None = None,
+    seconds: float | None = None,
+    gibibytes: float | None = None,
     seed: int = 0,
     out: Path = Path("reports/probe"),
     json: bool = False,
@@ -41,13 +45,17 @@ def probe(
         queries: A second point file. It makes POINTS the context of cross-attention.
         model: A checkpoint, a Hugging Face name or a model folder. By default, a random model.
         text: A text file, for a pretrained model. By default, the opening of Alice in Wonderland.
+        pair: A second text file, such as the passage that a reranker scores against --text.
         image: A picture, for a pretrained vision model.
+        revision: The branch, tag or commit of a model on the hub.
         depth: The random model's number of blocks; 2 by default.
         heads: Its heads in each block; 2 by default.
         standardize: Give each column of each point file mean 0 and variance 1.
         max_tokens: Probe at most this many tokens of the text.
         layers: Probe only these blocks of a pretrained model, counted from 0.
         margin: How far each token moves. By default, as far as the answer is known within 2 times.
+        seconds: The most that a certificate for a whole pretrained model may take, on two cores.
+        gibibytes: The most memory that it may take; 4 by default.
         seed: Seeds everything random.
         out: The folder for report.json and report.html.
         json: Print the report as JSON, and nothing else.
@@ -62,6 +70,8 @@ def probe(
     common = given(seed=seed, margin=margin)
     shape = given(depth=depth, heads=heads)
     reading = given(standardize=standardize, **dataclasses.asdict(tables))
+    pretrained = given(text=text, pair=pair, image=image, max_tokens=max_tokens, layers=layers)
+    pretrained |= given(revision=revision, seconds=seconds, gibibytes=gibibytes)
     if model is not None:
         refuse(shape, "describes the random model, so it does not go with --model")
     if points is None and queries is None:
@@ -69,14 +79,13 @@ def probe(
 
     def on_tokens(model: str) -> mf.Report:
         refuse(given(queries=queries), "needs POINTS as its context")
-        words = None if text is None else read_text(text)
-        return inspection.probe_model(
-            model, text=words, image=image, max_tokens=max_tokens, layers=layers, **common
-        )
+        words = {name: read_text(path) for name, path in given(text=text, pair=pair).items()}
+        options: dict[str, Any] = pretrained | common | words
+        return inspection.probe_model(model, **options, announce=None if json else announce)
 
     def on_points() -> mf.Report:
         refuse(
-            given(text=text, image=image, max_tokens=max_tokens, layers=layers),
+            pretrained,
             "needs --model with a Hugging Face name or folder, and no point file",
         )
         layer = None if model is None else _read_layer(model)
@@ -88,7 +97,9 @@ def probe(
             report = on_points()
         else:
             report = on_tokens(model)
-        inputs = given(points=points, queries=queries, model=model, text=text, image=image)
+        inputs = given(
+            points=points, queries=queries, model=model, text=text, pair=pair, image=image
+        )
         return dataclasses.replace(report, config=report.config | inputs | reading)
 
     deliver(run, out, json=json)

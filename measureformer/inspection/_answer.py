@@ -42,12 +42,6 @@ def of_cloud(
     return Answer(tokens, margin, each, budgets, prediction)
 
 
-def of_sequence(key: jax.Array, model: Layer, tokens: TokenSet, margin: float) -> Answer:
-    """Answer for moves of each token of a text or a picture, where every margin is costly."""
-    curve = _curve(key, model, tokens.mu, margins=[margin / 10, margin, 10 * margin])
-    return Answer(tokens, margin, curve, None, None)
-
-
 def _curve(key: jax.Array, model: Layer, mu: Measure, **options: object) -> probes.Sensitivity:
     with stage("attacks and certificates"), affordable():
         return probes.sensitivity(key, model, mu, seconds=_SECONDS, **options)  # type: ignore[arg-type]

@@ -1,13 +1,13 @@
 """Probe a model block by block, each at the tokens that reach it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from measureformer import bounds, probes
-from measureformer._base import track
+from measureformer._base import stage
 from measureformer.core import Cloud, Layer, Measure, walk
 from measureformer.inspection._findings import (
     ALPHA,
@@ -40,14 +40,23 @@ def chosen_blocks(model: Layer, layers: Sequence[int] | None = None) -> list[int
 
 
 def measure_blocks(
-    key: jax.Array, model: Layer, tokens: TokenSet, chosen: list[int]
+    key: jax.Array,
+    model: Layer,
+    tokens: TokenSet,
+    chosen: list[int],
+    announce: Callable[[str], None],
 ) -> list[Block]:
     """Send the tokens, and their shorter versions, through the model, and probe some blocks."""
-    found, clouds = [], [*tokens.shorter, tokens.mu]
-    for index, block in enumerate(track(walk.blocks(model)[: chosen[-1] + 1], "blocks")):
+    found, clouds = list[Block](), [*tokens.shorter, tokens.mu]
+    for index, block in enumerate(walk.blocks(model)[: chosen[-1] + 1]):
         if index in chosen:
-            found.append(
-                _measure(jax.random.fold_in(key, index), index, block, clouds, tokens.rows)
+            with stage(f"block {len(found) + 1} of {len(chosen)}"):
+                own_key = jax.random.fold_in(key, index)
+                found.append(_measure(own_key, index, block, clouds, tokens.rows))
+            w1, w2 = (found[-1].whole.constants[metric] for metric in METRICS)
+            announce(
+                f"Layer {index} stretches a move by {w1.ratio:.4g} in W1, at token "
+                f"{tokens.name(w1.token)}, and by {w2.ratio:.4g} in W2."
             )
         if index < chosen[-1]:
             clouds = [probes.apply(block, mu) for mu in clouds]

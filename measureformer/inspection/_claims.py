@@ -10,6 +10,7 @@ from measureformer.inspection._findings import (
     Answer,
     Block,
     Findings,
+    Prediction,
     Response,
 )
 from measureformer.inspection._tokens import TokenSet
@@ -20,6 +21,8 @@ def claims(found: Findings) -> list[Claim]:
     """Return those on the whole model, then those on its blocks."""
     whole = [claim for response in found.responses for claim in _of_response(response)]
     whole += _of_answer(found.answer) if found.answer else []
+    predictions = (part.prediction for part in (found.answer, found.verdict) if part)
+    whole += map(_of_prediction, filter(None, predictions))
     return whole + (list(_of_blocks(found.tokens, found.blocks)) if found.blocks else [])
 
 
@@ -30,10 +33,12 @@ def _of_answer(found: Answer) -> Iterator[Claim]:
             share = (curve.lower[moved] / curve.upper[moved]).max(initial=0)
         statement = f"No attack in {curve.metric} exceeds its certificate (witnessed / proven)."
         yield self_check(guarantee(f"{curve.metric}-attacks-under-bound", statement, share))
-    if prediction := found.prediction:
-        share = prediction.proven and prediction.proven / (prediction.flip.margin or 1e-300)
-        statement = "No attack changes the label within its certified margin (proven / witnessed)."
-        yield self_check(guarantee("flip-beyond-certified-margin", statement, share))
+
+
+def _of_prediction(found: Prediction) -> Claim:
+    share = found.proven and found.proven / (found.flip.margin or 1e-300)
+    statement = "No attack changes the label within its certified margin (proven / witnessed)."
+    return self_check(guarantee("flip-beyond-certified-margin", statement, share))
 
 
 def _of_response(found: Response) -> Iterator[Claim]:

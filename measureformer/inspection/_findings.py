@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Self
 
 import numpy as np
 
-from measureformer import bounds, probes
+from measureformer import bounds, io, probes
 from measureformer.core import Measure
 from measureformer.inspection._tokens import TokenSet
 
@@ -59,6 +59,7 @@ class Answer:
         each: The band for moves of each token.
         budgets: The band for W1 budgets, at the same margins.
         prediction: Of a classifier.
+        noun: What the output is called.
     """
 
     tokens: TokenSet
@@ -66,11 +67,50 @@ class Answer:
     each: probes.Sensitivity
     budgets: probes.Sensitivity | None
     prediction: Prediction | None
+    noun: str = "the output"
 
     @property
     def index(self) -> int:
         """The place of `margin` in the curves."""
         return self.each.margins.tolist().index(self.margin)
+
+
+@dataclasses.dataclass(frozen=True)
+class Neighbours:
+    """For each token of a text, its spelling, the nearest other word, and whether it is a word."""
+
+    own: list[str]
+    words: list[str]
+    distances: np.ndarray
+    are_words: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    """How far a token moves by rounding to float16, by a change of word, or by one grey level."""
+
+    rounding: float
+    neighbours: Neighbours | None = None
+    grey_level: float | None = None
+
+    @property
+    def nearest_word(self) -> float | None:
+        """The least move that changes one word of the text into another."""
+        if self.neighbours is None or not self.neighbours.are_words.any():
+            return None
+        return float(self.neighbours.distances[self.neighbours.are_words].min())
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What a whole pretrained model returns. A classifier or a scorer has labels and logits."""
+
+    output: io.Output
+    scale: Scale
+    labels: Sequence[str] = ()
+    logits: np.ndarray | None = None
+    prediction: Prediction | None = None
+    skipped: str = ""  # why it was not attacked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -227,9 +267,11 @@ class Findings:
         answer: For the whole model, unless only its blocks were probed.
         responses: One for each input, if the model was probed as a whole.
         blocks: Those that were probed singly.
+        verdict: Of a pretrained model.
     """
 
     tokens: TokenSet
     answer: Answer | None
     responses: list[Response]
     blocks: list[Block]
+    verdict: Verdict | None = None

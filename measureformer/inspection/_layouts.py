@@ -10,7 +10,9 @@ from measureformer.inspection._findings import (
     Constant,
     Exponents,
     Findings,
+    Prediction,
     Response,
+    Verdict,
 )
 from measureformer.inspection._tokens import TokenSet
 
@@ -19,17 +21,40 @@ def results(found: Findings) -> dict[str, Any]:
     """Return an entry for each input of the whole model, or for the text or picture, and blocks."""
     entries: dict[str, Any] = {response.role: _response(response) for response in found.responses}
     entries = entries or {"input": _input(found.tokens)}
+    if found.verdict:
+        entries["input"] |= _verdict(found.verdict)
     if found.answer:  # Programs loop over the inputs, so it goes under the first of them.
         next(iter(entries.values()))["sensitivity"] = _answer(found.answer)
     return entries | ({"layers": list(map(_block, found.blocks))} if found.blocks else {})
 
 
-def _answer(found: Answer) -> dict[str, Any]:
-    prediction = found.prediction and {
-        "label": found.prediction.label,
-        "certified_margin": found.prediction.proven,
-        "flip_margin": found.prediction.flip.margin,
+def _prediction(found: Prediction) -> dict[str, Any]:
+    return {
+        "label": found.label,
+        "certified_margin": found.proven,
+        "not_certified": found.refusal or None,
+        "flip_margin": found.flip.margin,
+        "flip_label": found.flip.labels[1] if found.flip.labels and not found.flip.reason else None,
+        "shares": found.flip.shares,
     }
+
+
+def _verdict(found: Verdict) -> dict[str, Any]:
+    scale, near = found.scale, found.scale.neighbours
+    return {
+        "output": {"kind": found.output, "labels": list(found.labels), "logits": found.logits},
+        "prediction": found.prediction and _prediction(found.prediction),
+        "not_attacked": found.skipped or None,
+        "scale": {
+            "float16": scale.rounding,
+            "grey_level": scale.grey_level,
+            "nearest_words": near and near.words,
+            "nearest_distances": near and near.distances,
+        },
+    }
+
+
+def _answer(found: Answer) -> dict[str, Any]:
     return {
         "margin": found.margin,
         "lower": found.each.lower[found.index],
@@ -38,7 +63,7 @@ def _answer(found: Answer) -> dict[str, Any]:
         "subsample": found.tokens.subsample or None,
         "winf": found.each,
         "w1": found.budgets,
-        "prediction": prediction,
+        "prediction": found.prediction and _prediction(found.prediction),
     }
 
 

@@ -21,12 +21,17 @@ from measureformer.inspection._findings import (
 )
 from measureformer.inspection._lead import lead
 from measureformer.inspection._tokens import TokenSet, one_line
+from measureformer.inspection._verdict import opening
 from measureformer.results import Section, Table, show, show_log
 
 
 def sections(found: Findings, config: dict[str, Any]) -> list[Section]:
     """Lay out the page: the answer, each input's summary, and then the details."""
-    page = list(lead(found.answer, _subject(config))) if found.answer else []
+    page: list[Section] = []
+    if found.verdict:
+        page += opening(found.verdict, found.answer, found.tokens, config["model"])
+    elif found.answer:
+        page += lead(found.answer, _subject(config))
     page += map(_summary, found.responses)
     if "warning" in config:
         page.insert(1, Section("Caution", config["warning"]))
@@ -180,10 +185,9 @@ def _block_constants(tokens: TokenSet, blocks: list[Block]) -> Section:
     )
     columns = ["layer", "W1", "at token", "W1 frozen", "W2", "at token", "W2 frozen"]
     table, figure = Table(columns, rows), figures.constants(blocks)
-    title = "How far each block can move"
-    if tokens.is_cut:  # A terminal shows the title and the table alone.
-        title += f", on the first {len(tokens):,} of {tokens.total:,} tokens"
-    return Section(title, text, table, figure, summary=True)
+    return Section(
+        f"How far each block can move{tokens.cut_note}", text, table, figure, summary=True
+    )
 
 
 def _places(tokens: TokenSet, blocks: list[Block]) -> Iterator[Section]:
@@ -217,13 +221,7 @@ def _places(tokens: TokenSet, blocks: list[Block]) -> Iterator[Section]:
         rows.append([block.index, *map(place, (w1, w1.frozen, w2, w2.frozen))])
     table = Table(["layer", "W1", "then", "W2", "then"], rows)
     if tokens.pieces is not None:
-        shaded = []
-        for token, piece in enumerate(tokens.pieces):
-            if piece.startswith(" ") and piece != " ":
-                shaded.append((" ", 0.0))
-                piece = piece[1:]
-            shaded.append((piece, shades.get(token, 0.0)))
-        yield Section(title, text, table, tokens=shaded)
+        yield Section(title, text, table, tokens=tokens.shaded(shades))
     elif tokens.pixels is not None:
         yield Section(title, text, table, figures.patches(tokens.pixels, tokens.patch, shades))
 

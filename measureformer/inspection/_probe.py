@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,12 +23,13 @@ from measureformer.core import (
     Transformer,
     require_measure,
 )
-from measureformer.inspection._answer import of_cloud, of_sequence
+from measureformer.inspection._answer import of_cloud
 from measureformer.inspection._blocks import chosen_blocks, measure_blocks
 from measureformer.inspection._claims import claims
-from measureformer.inspection._findings import Answer, Findings
+from measureformer.inspection._findings import Answer, Findings, Verdict
 from measureformer.inspection._layouts import results
 from measureformer.inspection._page import sections
+from measureformer.inspection._pretrained import Announce, Question, examine
 from measureformer.inspection._tokens import (
     TokenSet,
     from_cloud,
@@ -110,9 +111,19 @@ def probe_model(
     max_tokens: int | None = None,
     layers: Sequence[int] | None = None,
     margin: float | None = None,
+    pair: str | None = None,
+    revision: str | None = None,
+    seconds: float | None = None,
+    gibibytes: float = 4.0,
+    announce: Callable[[str], None] | None = None,
     seed: int = 0,
 ) -> Report:
-    """Report, block by block, how far a pretrained model's tokens can move its output.
+    """Report how far a pretrained model's tokens can move its answer, and then each of its blocks.
+
+    For a classifier the report opens with the prediction, the margin within which it is proven to
+    stay, and the least move found that changes it. For any other model it opens with the
+    sensitivity curve of the score, the embedding or the next token's logits. Both come with a
+    scale: how far rounding to float16, and a change of word, move a token.
 
     Each block is probed at the hidden states that reach it. The report holds its witnessed W1 and
     W2 constants with the token that attains them, and again with that token frozen; the tails and
@@ -128,35 +139,52 @@ def probe_model(
             that fits both the model and 512 tokens is probed whole, and a longer one is cut to
             128, with a warning. The report always states a cut. The limit is 4,096.
         layers: The blocks to probe, counted from 0; all of them by default.
-        margin: Open with how far the whole model's output can move if each token moves this far.
+        margin: A distance to answer for on the curve. With it, a classifier gets a curve too.
+        pair: A second text, such as a passage for a reranker. A cut shortens this one.
+        revision: A branch, a tag or a commit on the hub.
+        seconds: Skip a certificate for the whole model that would take longer on two cores, and
+            say what it would cost. By default it is 360 for a margin, and 120 for a curve.
+        gibibytes: Likewise for memory.
+        announce: Called with a sentence on each result as soon as that is known; `print` will do.
         seed: Seeds the searches.
     """
     _require_margin(margin)
-    if text is not None and image is not None:
+    for name, limit in ("seconds", seconds or 0), ("gibibytes", gibibytes):
+        if not limit >= 0:
+            raise ValueError(f"{name} must not be negative, but got {limit}.")
+    if image is not None and (text, pair) != (None, None):
         raise ValueError("Give a text or an image, not both.")
+    if pair is not None and text is None:
+        raise ValueError("pair is the second of two texts; give the first as text.")
     with stage("loading the model"):
-        loaded = io.from_pretrained(model)
+        loaded, output = io.whole_model(model, revision)
     if isinstance(loaded.embed, PatchEmbedding):
         if image is None or max_tokens is not None:
             raise ValueError(
                 f"{model} reads whole pictures: give it an image, and neither a text nor a token "
                 "limit."
             )
-        tokens = from_picture(model, loaded, image, seed)
+        tokens = from_picture(model, revision, loaded, image, seed)
     elif image is not None:
         raise ValueError(f"{model} reads text, not pictures: give it a text.")
     else:
-        tokens = from_text(model, loaded, text, max_tokens)
+        tokens = from_text(model, revision, loaded, text, pair, max_tokens)
     blocks = chosen_blocks(loaded.body, layers)
     config = {
         "model": os.fspath(model),
-        "revision": io.revision(model),
+        "revision": io.commit(model, revision),
         "tokens": len(tokens),
         "layers": blocks,
     }
-    key = jax.random.key(seed)
-    answer = None if margin is None else of_sequence(key, loaded.body, tokens, margin)
-    return _report(loaded.body, tokens, answer, [], blocks, config, seed)
+    question = Question(margin, seconds, gibibytes, announce or _silent)
+    verdict, answer = examine(jax.random.key(seed), loaded, output, tokens, question)
+    return _report(
+        loaded.body, tokens, answer, [], blocks, config, seed, verdict, question.announce
+    )
+
+
+def _silent(sentence: str) -> None:
+    pass
 
 
 def _report(
@@ -167,6 +195,8 @@ def _report(
     blocks: list[int],
     config: dict[str, Any],
     seed: int,
+    verdict: Verdict | None = None,
+    announce: Announce = _silent,
 ) -> Report:
     """Probe the model through each input in `whole`, then the `blocks` singly, and write it up."""
     with probes.precise():
@@ -175,8 +205,8 @@ def _report(
             for key, given in zip(_keys(seed)[2:], track(whole, "probing"), strict=False)
             if answer
         ]
-    singly = measure_blocks(jax.random.key(seed), model, tokens, blocks) if blocks else []
-    found = Findings(tokens, answer, responses, singly)
+    singly = measure_blocks(jax.random.key(seed), model, tokens, blocks, announce) if blocks else []
+    found = Findings(tokens, answer, responses, singly, verdict)
     return Report(
         name="probe",
         config=config | {"seed": seed},

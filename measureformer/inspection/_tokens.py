@@ -32,10 +32,12 @@ class TokenSet:
         description: A sentence or two for the reader.
         subsample: How `mu` was chosen, or "" if it is the whole.
         law: The law that `whole` was drawn from, if that is known.
+        words: For a text, its tokens.
         pieces: For a text, each token's spelling.
         total: For a text, its number of tokens before any cut.
         pixels: For a picture, its pixels.
         patch: For a picture, the height and width of a patch.
+        grey_level: For a picture, what one level of 255 adds to each channel of a pixel.
     """
 
     mu: Measure
@@ -45,10 +47,12 @@ class TokenSet:
     description: str
     subsample: str = ""
     law: Callable[[jax.Array, int], Measure] | None = None
+    words: io.Tokens | None = None
     pieces: list[str] | None = None
     total: int = 0
     pixels: np.ndarray | None = None
     patch: tuple[int, int] = (1, 1)
+    grey_level: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,6 +66,21 @@ class TokenSet:
     def is_cut(self) -> bool:
         """Whether part of a text was left out."""
         return self.total > len(self)
+
+    @property
+    def cut_note(self) -> str:
+        """What a title adds if the text was cut, since a terminal shows no more than titles."""
+        return f", on the first {len(self):,} of {self.total:,} tokens" * self.is_cut
+
+    def shaded(self, shades: dict[int, float]) -> list[tuple[str, float]]:
+        """Pair each piece of a text with its shade, and leave the spaces clear."""
+        shaded = []
+        for token, piece in enumerate(self.pieces or ()):
+            if piece.startswith(" ") and piece != " ":
+                shaded.append((" ", 0.0))
+                piece = piece[1:]
+            shaded.append((piece, shades.get(token, 0.0)))
+        return shaded
 
     def label(self, token: int) -> str:
         """Spell a token, on one line. A point of a cloud has no label."""
@@ -108,10 +127,18 @@ def from_cloud(whole: Measure, model: Layer, seed: int, *, limit: int | None = N
     return TokenSet(mu, whole, rows, _subsets(mu, seed), description, subsample)
 
 
-def from_text(name: Any, model: TokenModel, text: str | None, max_tokens: int | None) -> TokenSet:
-    """Embed a text, or as much of it as the limits allow."""
-    whole = io.tokenize(name, alice() if text is None else text)
-    limit = min(io.context_length(name), _MOST_WORDS)
+def from_text(
+    name: Any,
+    revision: str | None,
+    model: TokenModel,
+    text: str | None,
+    pair: str | None,
+    max_tokens: int | None,
+) -> TokenSet:
+    """Embed a text or a pair of them, or as much as the limits allow."""
+    with io.cutting_later():
+        whole = io.tokenize(name, alice() if text is None else text, pair=pair, revision=revision)
+    limit = min(io.context_length(name, revision), _MOST_WORDS)
     if max_tokens is None:
         length = min(limit, _WHOLE if len(whole) <= min(limit, _WHOLE) else _EXCERPT)
     else:
@@ -125,6 +152,7 @@ def from_text(name: Any, model: TokenModel, text: str | None, max_tokens: int | 
         )
 
     subject = "The text" if text else "The text, from Alice's Adventures in Wonderland,"
+    subject = subject if pair is None else "The pair"
     description = f"{subject} has {len(whole):,} tokens, and all are probed."
     if len(kept) < len(whole):
         description = (
@@ -133,23 +161,30 @@ def from_text(name: Any, model: TokenModel, text: str | None, max_tokens: int | 
         )
         if text is not None and max_tokens is None:
             warnings.warn(description, stacklevel=3)
+    for notice in io.overlength(kept, kept.cut_at):
+        warnings.warn(notice, stacklevel=3)
+        description += f" {notice}"
     added = len(kept) - len(kept.text)
     lengths = [length for length in _shorter_lengths(len(kept)) if length > added]
-    shorter = [model.embed(kept.excerpt(length).ids) for length in lengths]
-    mu, rows = model.embed(kept.ids), np.arange(len(kept))
-    return TokenSet(mu, mu, rows, shorter, description, pieces=kept.pieces(), total=len(whole))
+    excerpts = map(kept.excerpt, [*lengths, len(kept)])
+    *shorter, mu = (model.embed(part.ids, types=part.types) for part in excerpts)
+    about: dict[str, Any] = {"words": kept, "pieces": kept.pieces(), "total": len(whole)}
+    return TokenSet(mu, mu, np.arange(len(kept)), shorter, description, **about)
 
 
-def from_picture(name: Any, model: TokenModel, image: Any, seed: int) -> TokenSet:
+def from_picture(
+    name: Any, revision: str | None, model: TokenModel, image: Any, seed: int
+) -> TokenSet:
     """Embed a picture, at the size that the model takes."""
-    pixels = io.prepare_image(name, image)
+    pixels = io.prepare_image(name, image, revision)
     mu = model.embed(pixels)
     rows, patch = np.arange(len(mu.points)), model.embed.projection.weight.shape[:2]
     description = (
         f"The picture, resized to {pixels.shape[1]} × {pixels.shape[0]}, gives a class token and "
         f"{len(rows) - 1} patches, which are named by row and column."
     )
-    return TokenSet(mu, mu, rows, _subsets(mu, seed), description, pixels=pixels, patch=patch)
+    about = {"pixels": pixels, "patch": patch, "grey_level": io.grey_level(name, revision)}
+    return TokenSet(mu, mu, rows, _subsets(mu, seed), description, **about)
 
 
 def alice() -> str:

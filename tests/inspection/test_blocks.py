@@ -34,6 +34,13 @@ def dense_jacobian(layer, mu):
     return np.asarray(jax.jit(jax.jacfwd(lambda x: layer(mu.replace(points=x)).points))(mu.points))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _blocks_alone():
+    """test_pretrained.py has the part on the whole model."""
+    with mock.patch.object(_probe, "examine", return_value=(None, None)):
+        yield
+
+
 @pytest.fixture(scope="module")
 def bert_and_findings():
     with mock.patch.object(_probe, "sections", wraps=_probe.sections) as sections:
@@ -125,9 +132,8 @@ def test_the_page_shows_the_text_as_text(bert, findings):
 
 
 def test_a_llama_block_is_certified_locally_and_the_other_bounds_name_their_reason():
-    report = studies.probe_model(TINY / "llama", text=TEXT, layers=[1], margin=1e-4)
-    (layer,), whole = report.results["layers"], report.results["input"]["sensitivity"]
-    assert whole["lower"] < whole["upper"] < 2 * whole["lower"]
+    report = studies.probe_model(TINY / "llama", text=TEXT, layers=[1])
+    (layer,) = report.results["layers"]
     assert layer["layer"] == 1 and layer["block"]["w1"]["constant"] > 0
     certificates = layer["attention"]["certificates"]
     assert "not_covered" in certificates["hull"] and "not_covered" in certificates["ball"]
@@ -192,6 +198,8 @@ def test_subsets_are_nested_and_skip_padding():
         ("bert", {"image": "cat.png"}, "give it a text"),
         ("bert", {"image": "cat.png", "text": TEXT}, "not both"),
         ("bert", {"text": ""}, "empty"),
+        ("bert", {"pair": TEXT}, "give the first"),
+        ("bert", {"seconds": -1}, "not be negative"),
         ("bert", {"max_tokens": 33}, "at most 32 tokens"),
         ("bert", {"max_tokens": 0}, "positive"),
         ("gpt2", {"text": TEXT, "layers": [2]}, r"blocks \[0, 1\]"),

@@ -33,9 +33,10 @@ def test_the_report_leads_with_a_band_and_a_classifiers_two_margins(monkeypatch)
     report = studies.probe(mf.Measure([1.0, 3.0]), model=model, margin=0.5)
     found = report.results["tokens"]["sensitivity"]
     assert found["lower"] <= 0.5 * 2**0.5 <= found["upper"] <= 1.001 * found["lower"]
-    assert found["prediction"] == pytest.approx(
-        {"label": 0, "certified_margin": 2, "flip_margin": 2}, rel=0.01
-    )
+    figures = {
+        name: found["prediction"][name] for name in ("label", "certified_margin", "flip_margin")
+    }
+    assert figures == pytest.approx({"label": 0, "certified_margin": 2, "flip_margin": 2}, rel=0.01)
     sentence = (
         "If each token moves by at most 0.5, the output can move by at least 0.707 and can never "
         "move more than 0.708"
