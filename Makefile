@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: probe test test-hub test-versions test-oldest test-newest lint docs bench
+.PHONY: probe test test-hub test-manual test-versions test-oldest test-newest lint docs bench
 
 probe: .venv/.has-hub .venv/.has-files
 	$(BIN)/measureformer probe $(ARGS)
@@ -18,6 +18,9 @@ test: .venv/.has-dev
 
 test-hub: .venv/.has-dev
 	$(BIN)/pytest -m hub $(ARGS)
+
+test-manual: .venv/.has-dev
+	ALL_EXAMPLES=1 $(BIN)/pytest tests/test_manual.py $(ARGS)
 
 # The suite at each end of the ranges in pyproject.toml, in a fresh environment of its own.
 test-versions: test-oldest test-newest

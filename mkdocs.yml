@@ -9,6 +9,7 @@ theme:
 nav:
   - index.md
   - Tutorials:
+      - tutorials/prediction.md
       - tutorials/new-layer.md
       - tutorials/cross-attention.md
       - tutorials/gpt2.md

@@ -18,10 +18,13 @@ PAGES = {
 }
 BLOCK = re.compile(r'^```(\w*(?: title="Output")?)\n(.*?)^```', re.M | re.S)
 OUTPUT = 'text title="Output"'
-HUB_NAME = re.compile(r"\b(?:distilbert|google|openai-community|sentence-transformers)/[\w.-]+")
-GPT2 = "docs/tutorials/gpt2.md"
-# Each of these takes about ten seconds to compile.
-COSTLY = {"docs/backends.md", "docs/compression.md", "docs/control.md"}
+HUB_NAME = re.compile(
+    r"\b(?:cross-encoder|distilbert|google|openai-community|sentence-transformers)/[\w.-]+"
+)
+GPT2, PREDICTION = "docs/tutorials/gpt2.md", "docs/tutorials/prediction.md"
+# Each of these takes ten seconds or more, so `make test-manual` runs them.
+COSTLY = {f"docs/{name}.md" for name in ("backends", "compression", "control", "probes")}
+COSTLY |= {f"docs/tutorials/{name}.md" for name in ("certified-training", "cross-attention")}
 on_request = pytest.mark.skipif(not os.environ.get("ALL_EXAMPLES"), reason="set ALL_EXAMPLES=1")
 
 
@@ -102,6 +105,18 @@ def test_the_gpt2_tutorial_finds_the_layer_and_token_that_it_names(run):
     assert names["worst"].verify(names["blocks"][0]) == ratios[0]
 
 
+@pytest.mark.hub
+def test_the_prediction_tutorial_finds_its_flip_and_can_afford_its_certificate(run):
+    """The certificate itself takes six minutes, and runs on request with the rest of the page."""
+    *before, (_, certificate), _ = examples(PREDICTION)
+    names = run(before)
+    assert "certified_margin" in certificate
+    mf.bounds.require_affordable(
+        names["classifier"], names["mu"], margins=2, seconds=300, gibibytes=4
+    )
+
+
+@on_request
 def test_the_gpt2_tutorial_and_its_command_agree_on_a_tiny_model(run):
     folder = (ROOT / "tests/data/pretrained/gpt2").as_posix()
     blocks = [
