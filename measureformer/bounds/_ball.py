@@ -9,6 +9,7 @@ import numpy as np
 from measureformer._base import require_sizes
 from measureformer.bounds._arrays import Array, library
 from measureformer.bounds._circuit import Circuit, evaluate
+from measureformer.bounds._declared import Declared, EntryConstants
 from measureformer.bounds._numbers import (
     log,
     log_add,
@@ -54,11 +55,14 @@ def log_lipschitz(
     A mean `Pool` has the constant 1. One that takes the first or last token counts as a mask, and
     has the constant `length`.
 
+    The layers of `stable`, and any of your own that declare their `Constants`, need no ball.
+
     Under `jit`, `vmap` and `grad` it is computed in JAX's float type, and a bad value gives `inf`.
 
     Args:
-        model: Any composition of this library's layers.
-        radius: R, about the origin. It may be infinite, which a pre-norm model can bear.
+        model: Any composition of this library's layers, and of layers that declare constants.
+        radius: R, about the origin. It may be infinite, which a stable or a pre-norm model can
+            bear.
         length: The number of positions. Only masks, such a `Pool` and `uniform` read it.
         query_radius: R', for cross-attention; `radius` by default.
         side: Bound the response to the "context" alone, to the "queries" alone, or to "both",
@@ -70,7 +74,8 @@ def log_lipschitz(
         The natural logarithm; `inf` if a `Norm` has eps = 0, which makes it discontinuous.
 
     Raises:
-        NotCovered: For a position encoding, a gated MLP or a layer of your own.
+        NotCovered: For a position encoding, a gated MLP, or a layer of your own that declares
+            no constants.
 
     Examples:
         >>> from measureformer.core import Attention
@@ -103,28 +108,53 @@ def _log_constant(
         cause = masked.mask_name if isinstance(masked, Pooling) else "a causal or windowed layer"
         cause = "uniform=True" if uniform else cause
         raise ValueError(f"With {cause}, the constant depends on the token count: pass length=n.")
-    moving, still = circuit.xp.asarray([0.0, -math.inf])
-    context = _Ball(radius, still if side == "queries" else moving, length or 1, uniform)
+    xp, shape = circuit.xp, {"length": length or 1, "uniform": uniform}
+    context = Ball.of(xp.asarray(radius), moves=side != "queries", **shape)
     if side == "both" and query_radius is None:
         return round_up(circuit.run(context).log_gain)
     radius = radius if query_radius is None else query_radius
-    queries = context.reaching(radius, still if side == "context" else moving)
+    queries = Ball.of(xp.asarray(radius), moves=side != "context", **shape)
     return round_up(circuit.run(context, queries).log_gain)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ball:
-    """Tokens within `radius` of 0, whose mean move is at most e^log_gain times the input's."""
+class Ball:
+    """Tokens within `radius` of 0, whose mean move is at most e^log_gain times the input's.
+
+    `log_entry_gain` says the same of the largest entry of each token's move.
+    """
 
     radius: Array
     log_gain: Array
+    log_entry_gain: Array
     length: int
     uniform: bool
 
-    def reaching(self, radius: Array, log_gain: Array) -> "_Ball":
-        return _Ball(radius, log_gain, self.length, self.uniform)
+    @classmethod
+    def of(cls, radius: Array, *, moves: bool, length: int = 1, uniform: bool = False) -> "Ball":
+        """Describe an input."""
+        log_gain = library(radius).asarray(0.0 if moves else -math.inf)
+        return cls(radius, log_gain, log_gain, length, uniform)
 
-    def attend(self, layer: Heads, context: "_Ball") -> "_Ball":
+    def reaching(self, radius: Array, log_gain: Array, log_entry_gain: Array = None) -> "Ball":
+        log_entry_gain = log_gain if log_entry_gain is None else log_entry_gain
+        return Ball(radius, log_gain, log_entry_gain, self.length, self.uniform)
+
+    def follow(self, layer: Declared, context: "Ball") -> "Ball":
+        known = layer.constants
+        radius = times(known.queries, self.radius) + times(known.context, context.radius)
+        log_gain = _log_sum(known.queries, self.log_gain, known.context, context.log_gain)
+        if context is self:
+            log_gain = log_times(log(known.both), self.log_gain)
+        if not isinstance(known, EntryConstants):
+            return self.reaching(known.offset + radius, log_gain)
+        log_entry_gain = _log_sum(
+            known.entry_queries, self.log_entry_gain, known.entry_context, context.log_gain
+        )
+        log_gain = smaller(log_gain, log_entry_gain + math.log(known.entries) / 2)
+        return self.reaching(known.offset + radius, log_gain, log_entry_gain)
+
+    def attend(self, layer: Heads, context: "Ball") -> "Ball":
         score = times(context.radius, times(layer.a, self.radius) + layer.tilt_bias)
         log_share = 2 * score + math.log(_exposure(layer, self.length))
         if self.uniform:
@@ -138,21 +168,34 @@ class _Ball:
             ),
         )
 
-    def pool(self, layer: Pooling, context: "_Ball") -> "_Ball":
+    def pool(self, layer: Pooling, context: "Ball") -> "Ball":
         # One position can hold all of the mean move.
         log_share = math.log(self.length) if layer.masked else 0.0
-        return self.reaching(context.radius, context.log_gain + log_share)
+        return self.reaching(
+            context.radius, context.log_gain + log_share, context.log_entry_gain + log_share
+        )
 
-    def transform(self, layer: Map) -> "_Ball":
+    def transform(self, layer: Map) -> "Ball":
         radius = layer.offset + times(layer.lipschitz, self.radius)
         return self.reaching(radius, log_times(log(layer.lipschitz), self.log_gain))
 
-    def normalise(self, layer: Normaliser) -> "_Ball":
+    def normalise(self, layer: Normaliser) -> "Ball":
         log_steepest = log_times(log(layer.gain), -log(layer.eps) / 2)
         return self.reaching(layer.radius, log_times(log_steepest, self.log_gain))
 
-    def add(self, other: "_Ball") -> "_Ball":
-        return self.reaching(self.radius + other.radius, log_add(self.log_gain, other.log_gain))
+    def add(self, other: "Ball") -> "Ball":
+        return self.reaching(
+            self.radius + other.radius,
+            log_add(self.log_gain, other.log_gain),
+            log_add(self.log_entry_gain, other.log_entry_gain),
+        )
+
+
+def _log_sum(first: Array, log_first: Array, second: Array, log_second: Array) -> Array:
+    """Return the log of first · e^log_first + second · e^log_second."""
+    xp = library(log_first, log_second)
+    first, second = log(xp.asarray(first)), log(xp.asarray(second))
+    return log_add(log_times(first, log_first), log_times(second, log_second))
 
 
 def _exposure(layer: Heads, length: int) -> float:

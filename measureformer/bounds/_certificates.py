@@ -19,11 +19,16 @@ from measureformer.bounds._arrays import (
     least,
     library,
     library_for,
-    root,
 )
-from measureformer.bounds._ball import log_lipschitz
 from measureformer.bounds._budget import Price, Prices
+from measureformer.bounds._declared import any_declares
 from measureformer.bounds._ellipsoids import Ellipsoids
+from measureformer.bounds._global import (
+    log_moving_constant,
+    log_w1_constant,
+    margin_in_w1,
+    margin_of_each_token,
+)
 from measureformer.bounds._graph import Graph, require_rules
 from measureformer.bounds._local import log_norm_product
 from measureformer.bounds._matrices import block_norm, longest_axes
@@ -71,7 +76,8 @@ def log_local_lipschitz(
     L is the least of three certificates, all this project's own. Two keep every linear map exact
     and bound only the curvature. They are nearly attained at small margins, at any depth, and say
     nothing past some margin. They take n · d up to about 6,000. The third multiplies the layers'
-    norms, which is quick, but informative for a layer or two only.
+    norms, which is quick, but informative for a layer or two only. If any layer declares its
+    `Constants`, as those of `stable` do, L is instead that of `log_lipschitz`.
 
     Args:
         model: Any composition of this library's layers.
@@ -87,7 +93,8 @@ def log_local_lipschitz(
         no method gives a bound.
 
     Raises:
-        NotCovered: For a layer of your own, or if no method that covers the model is affordable.
+        NotCovered: For a layer of your own that declares no constants, or if no method that covers
+            the model is affordable.
 
     Examples:
         >>> import math
@@ -98,6 +105,9 @@ def log_local_lipschitz(
         1.5
     """
     margin, limit = read_number(margin, "margin"), _limit(seconds, gibibytes)
+    _require_covered(model, mu, queries)
+    if any_declares(model):
+        return _number(least([_computing()(log_moving_constant)], model, mu, margin, queries))
     prices, model = _prices(model, mu, queries), _reading(model, queries)
     methods: list[_Method] = []
     price = prices.quadratic(1)
@@ -131,7 +141,8 @@ def output_distance(
     place, and so also position by position. `probes.attack` finds the matching lower bound.
 
     Under "w1" a sliver of mass can go any distance, so only `log_lipschitz` applies. That is finite
-    on a ball, or if a norm comes before every attention, and it is seldom tight.
+    on a ball, or if a norm comes before every attention, and it is seldom tight. For the layers of
+    `stable` it is finite everywhere and small, and it serves under both metrics.
 
     Args:
         model: Any composition of this library's layers.
@@ -149,7 +160,8 @@ def output_distance(
         The distance, in the shape of `margin`; `inf` if nothing is known.
 
     Raises:
-        NotCovered: For a layer of your own, or if no method that covers the model is affordable.
+        NotCovered: For a layer of your own that declares no constants, or if no method that covers
+            the model is affordable.
 
     Examples:
         >>> from measureformer.core import Linear
@@ -157,19 +169,23 @@ def output_distance(
         0.15
     """
     require_choice(metric, "metric", ("winf", "w1"))
-    limit, prices = _limit(seconds, gibibytes), _prices(model, mu, queries)
-    margins, free = _margins(margin), unfrozen(mu, freeze)
+    _require_covered(model, mu, queries)
+    limit, margins, free = _limit(seconds, gibibytes), _margins(margin), unfrozen(mu, freeze)
     if metric == "w1":
         with _computing():
-            found = _scaled(margins, _log_w1_constant(model, mu, queries, radius))
+            radius = read_number(radius, "radius", infinite=True)
+            found = _scaled(margins, log_w1_constant(model, mu, queries, radius))
+    elif any_declares(model):
+        with _computing():
+            found = _by_constant(log_moving_constant, free, model, mu, margins, queries)
     else:
-        passes, methods = len(margins), list[_Method]()
+        prices, passes, methods = _prices(model, mu, queries), len(margins), list[_Method]()
         exact = prices.ellipsoids(passes, exact=True).within(limit)
         price = prices.ellipsoids(passes, exact=exact)
         if price.within(limit):
             whole = exact and prices.jacobian().within(Price(seconds - price.seconds, gibibytes))
             methods.append(functools.partial(_by_ellipsoids, free, exact, whole))
-        fallback = functools.partial(_by_norm_product, free)
+        fallback = functools.partial(_by_constant, log_norm_product, free)
         model, refusal = _reading(model, queries), price.refusal(limit)
 
         def at(margins: Array) -> Array:
@@ -200,7 +216,8 @@ def certified_margin(
     Args:
         model: Any composition of this library's layers.
         mu: The cloud.
-        metric: As in `output_distance`. Under "w1" the logits must come from a `Pool`.
+        metric: As in `output_distance`. Under "w1", and with the layers of `stable`, the logits
+            must come from a pooled token: that of a `Pool` or of `stable.Potentials`.
         freeze: Indices of atoms that do not move.
         radius: Under "w1", a ball about the origin that holds both measures.
         seconds: As in `log_local_lipschitz`. With more time, a tighter method may be taken.
@@ -210,7 +227,7 @@ def certified_margin(
         The margin; 0 at a tie, or if nothing is known.
 
     Raises:
-        NotCovered: For a layer of your own, or if the certificate is not affordable.
+        NotCovered: As `output_distance` does.
 
     Examples:
         >>> from measureformer.core import Linear, Pool, Transformer
@@ -219,38 +236,50 @@ def certified_margin(
         2.0
     """
     require_choice(metric, "metric", ("winf", "w1"))
-    limit, prices, free = _limit(seconds, gibibytes), _prices(model, mu), unfrozen(mu, freeze)
-    exact = prices.ellipsoids(2, exact=True).within(limit)
-    price = prices.ellipsoids(2 * (metric == "winf"), exact=exact and metric == "winf")
-    if not price.within(limit):
-        raise NotCovered(price.refusal(limit))
+    _require_covered(model, mu)
+    limit, free = _limit(seconds, gibibytes), unfrozen(mu, freeze)
 
     @_computing()
     def negated(model: Layer, mu: Measure, radius: Array) -> Array:
-        graph = Graph.of(model, mu, keep_first=True)
-        xp = library(graph.weights)
-        if metric == "winf":
-            passes = max(k for k in range(2, 41) if prices.ellipsoids(k, exact=exact).within(limit))
-            rtol = 1e-6 if prices.ellipsoids(1, exact=False).seconds < 0.05 else 0.01
-            scout = None
-            if xp is np and passes == 2 and not exact:
-                scout = Graph.of(model, mu, keep_first=True, dtype=np.float32)
-            found = largest_margin(graph, free, exact=exact, passes=passes, rtol=rtol, scout=scout)
+        if not any_declares(model):
+            found = _margin_by_rules(model, mu, radius, metric, free, limit)
+        elif metric == "w1":
+            found = margin_in_w1(model, mu, radius)
         else:
-            # Unless the output is a point mass, W1 does not hold row 0 in place.
-            gap = logit_gaps(graph)[0].min() * graph.output.is_pooled / math.sqrt(2)
-            found = gap * xp.exp(-_log_w1_constant(model, mu, None, radius))
-        return xp.where(found > 0, -found, xp.inf)
+            found = margin_of_each_token(model, mu, _log_share(mu, free))
+        return library(found).where(found > 0, -found, math.inf)
 
     # Where nothing is proven, `least` makes the derivative 0 rather than NaN.
     found = least([negated], model, mu, read_number(radius, "radius", infinite=True))
     return _number(library(found).where(found < 0, -found, 0))
 
 
+def _margin_by_rules(
+    model: Layer, mu: Measure, radius: Array, metric: Metric, free: np.ndarray, limit: Price
+) -> Array:
+    prices = _prices(model, mu)
+    exact = prices.ellipsoids(2, exact=True).within(limit)
+    price = prices.ellipsoids(2 * (metric == "winf"), exact=exact and metric == "winf")
+    if not price.within(limit):
+        raise NotCovered(price.refusal(limit))
+    graph = Graph.of(model, mu, keep_first=True)
+    xp = library(graph.weights)
+    if metric == "w1":
+        log_constant = log_w1_constant(model, mu, None, radius, of_lead=True)
+        return logit_gaps(graph)[0].min() * xp.exp(-log_constant)
+    passes = max(k for k in range(2, 41) if prices.ellipsoids(k, exact=exact).within(limit))
+    rtol = 1e-6 if prices.ellipsoids(1, exact=False).seconds < 0.05 else 0.01
+    scout = None
+    if xp is np and passes == 2 and not exact:
+        scout = Graph.of(model, mu, keep_first=True, dtype=np.float32)
+    return largest_margin(graph, free, exact=exact, passes=passes, rtol=rtol, scout=scout)
+
+
 def require_affordable(
     model: Layer, mu: Measure, *, margins: int, seconds: float, gibibytes: float
 ) -> None:
     """Raise `NotCovered` unless `output_distance` would take a tight method at so many margins."""
+    _require_covered(model, mu)
     limit, price = _limit(seconds, gibibytes), _prices(model, mu).ellipsoids(margins, exact=False)
     if not price.within(limit):
         raise NotCovered(price.refusal(limit))
@@ -265,10 +294,13 @@ def _extra(limit: Price) -> Price:
     return limit._replace(seconds=min(limit.seconds, _EXTRA_SECONDS))
 
 
-def _prices(model: Layer, mu: Measure, queries: Measure | None = None) -> Prices:
+def _require_covered(model: Layer, mu: Measure, queries: Measure | None = None) -> None:
     require_rules(model)
     require_measure(mu)
     require_measure(mu if queries is None else queries, "queries")
+
+
+def _prices(model: Layer, mu: Measure, queries: Measure | None = None) -> Prices:
     shapes = [cloud.points.shape for cloud in (mu, queries) if cloud is not None]
     return Prices(model, *map(int, np.max(shapes, axis=0)))
 
@@ -364,43 +396,27 @@ def _by_ellipsoids(
     return xp.where(margins == 0, 0, found)
 
 
-def _by_norm_product(
-    free: np.ndarray, model: Layer, mu: Measure, margins: Array, queries: Measure | None
+def _by_constant(
+    log_constant: _Method,
+    free: np.ndarray,
+    model: Layer,
+    mu: Measure,
+    margins: Array,
+    queries: Measure | None,
 ) -> Array:
-    xp = library_for(model, mu, margins, queries)
-    log_weights = xp.asarray(mu.log_weights, float)
-    log_share = log_sum(xp.where(free, log_weights, -math.inf)) - log_sum(log_weights)
+    log_share = _log_share(mu, free)
 
     def distance(margin: Array) -> Array:
-        return _scaled(margin, log_norm_product(model, mu, margin[0], queries) + log_share)
+        return _scaled(margin, log_constant(model, mu, margin[0], queries) + log_share)
 
-    return in_blocks(distance, xp.asarray(margins), size=1)
+    return in_blocks(distance, library_for(model, mu, margins, queries).asarray(margins), size=1)
 
 
-def _log_w1_constant(model: Layer, mu: Measure, queries: Measure | None, radius: float) -> Array:
-    """Return log L for all measures on the ball, or inf where the model has no such constant."""
-    radius = read_number(radius, "radius", infinite=True)
-    xp = library_for(model, mu, queries, radius)
-
-    def reach(cloud: Measure) -> Array:
-        lengths = root((xp.asarray(cloud.points, float) ** 2).sum(1))
-        return largest(xp.where(xp.asarray(cloud.log_weights) == -math.inf, 0, lengths))
-
-    if xp is np and not reach(mu) <= radius * (1 + 1e-6):
-        raise ValueError(
-            f"radius is {radius:.6g}, and the atoms reach {reach(mu):.6g} from the origin; "
-            "pass a radius that holds them all."
-        )
-    jax.eval_shape(type(model).__call__, model, mu, queries)  # raises if they do not fit
-    if walk.reads_positions(model):
-        return xp.asarray(math.inf)
-    side: dict[str, Any] = (
-        {} if queries is None else {"side": "context", "query_radius": reach(queries)}
-    )
-    try:
-        return xp.asarray(log_lipschitz(model, radius=xp.maximum(radius, reach(mu)), **side))
-    except NotCovered:
-        return xp.asarray(math.inf)
+def _log_share(mu: Measure, free: np.ndarray) -> Array:
+    """Return the log of the mass that may move."""
+    xp = library_for(mu)
+    log_weights = xp.asarray(mu.log_weights, float)
+    return log_sum(xp.where(free, log_weights, -math.inf)) - log_sum(log_weights)
 
 
 def _scaled(margins: Array, log_constant: Array) -> Array:

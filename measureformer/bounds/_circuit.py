@@ -17,10 +17,11 @@ import numpy as np
 from measureformer._base import is_concrete
 from measureformer.bounds import _parts
 from measureformer.bounds._arrays import Array, differentiable_once, least
+from measureformer.bounds._declared import Declared, declares, read_declared
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.core import MLP, Attention, Layer, Linear, Measure, Norm, Pool, TokenModel, walk
 
-Part = Heads | Map | Normaliser | Pooling
+Part = Declared | Heads | Map | Normaliser | Pooling
 
 # Types are matched exactly, since a subclass may compute anything.
 _READERS: dict[type, Callable[[Any, ModuleType], Part]] = {
@@ -33,7 +34,10 @@ _READERS: dict[type, Callable[[Any, ModuleType], Part]] = {
 
 
 class Stream(Protocol):
-    """What one bound knows about the tokens at one point of a model."""
+    """What one bound knows about the tokens at one point of a model.
+
+    A bound that can use a layer's declared constants also has `follow(layer, context)`.
+    """
 
     def attend(self, layer: Heads, context: Self) -> Self:
         """Describe attention's output, with these tokens as the queries."""
@@ -63,6 +67,7 @@ class Circuit:
         self._parts = {id(layer): read(layer, xp) for layer in layers}
         parts = [self._parts[id(layer)] for layer in layers]
         self.readers = [part for part in parts if isinstance(part, Heads | Pooling)]
+        self.declared = [part for part in parts if isinstance(part, Declared)]
 
     def run(self, context: S, queries: S | None = None) -> S:
         """Describe the model's output. Without `queries`, the context attends to itself."""
@@ -70,6 +75,13 @@ class Circuit:
 
     def _step(self, layer: Layer, context: S, queries: S) -> S:
         part = self._parts[id(layer)]
+        if isinstance(part, Declared):
+            if not hasattr(queries, "follow"):
+                raise NotCovered(
+                    f"This bound does not cover {part.name}, of which only global constants are "
+                    "known. log_lipschitz, output_distance and certified_margin do."
+                )
+            return queries.follow(part, context)
         if isinstance(part, Heads):
             return queries.attend(part, context)
         if isinstance(part, Pooling):
@@ -126,12 +138,15 @@ def read(layer: Any, xp: ModuleType = np) -> Part:
 def _reader(layer: Any) -> Callable[[Any, ModuleType], Part]:
     if type(layer) in _READERS:
         return _READERS[type(layer)]
+    if declares(layer):
+        return read_declared
     if isinstance(layer, TokenModel):
         raise TypeError("A TokenModel maps ids, not measures. Pass model.body, or a block of it.")
     if not callable(layer):
         raise TypeError(f"The model must be a Layer, but got {type(layer).__name__}.")
     name = getattr(layer, "__name__", type(layer).__name__)
     raise NotCovered(
-        f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm, Pool and "
-        "their compositions. Measure it with probes.lipschitz instead."
+        f"No result covers {name}: bounds read only Attention, Linear, MLP, Norm, Pool, layers "
+        "whose own class defines global_constants, and their compositions. Measure it with "
+        "probes.lipschitz instead."
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from types import ModuleType
@@ -22,6 +23,7 @@ from measureformer.bounds._arrays import (
     tiny,
 )
 from measureformer.bounds._circuit import are_valid, read
+from measureformer.bounds._declared import declares
 from measureformer.bounds._matrices import block_norm, identities
 from measureformer.bounds._numbers import as_array
 from measureformer.bounds._parts import require_linear_heads
@@ -207,8 +209,8 @@ class Graph:
 
 
 def require_rules(model: Layer) -> None:
-    """Raise unless every layer of a model has a rule."""
-    for layer in walk.leaves(model):
+    """Raise unless every layer of a model has a rule, or declares its constants."""
+    for layer in itertools.filterfalse(declares, walk.leaves(model)):
         if type(layer) not in RULES or (type(layer) is Linear and layer.weight.ndim != 2):
             read(layer)  # raises, and says why
         if type(layer) is Attention:

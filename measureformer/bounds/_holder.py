@@ -9,6 +9,7 @@ import numpy as np
 from measureformer._base import PROVEN, Result, axes
 from measureformer.bounds._arrays import Array, library
 from measureformer.bounds._circuit import Circuit, evaluate
+from measureformer.bounds._declared import Declared
 from measureformer.bounds._numbers import (
     as_array,
     exp,
@@ -203,9 +204,9 @@ def sharp_exponent(circuit: Circuit, beta: Array, query_beta: Array | None) -> A
     return circuit.run(_Exponent(log(beta) / 2, 1.0), queries).exponent
 
 
-def _require_continuous(layer: Heads | Normaliser | Pooling) -> None:
+def _require_continuous(layer: Declared | Heads | Normaliser | Pooling) -> None:
     """Refuse a layer that is discontinuous in W1."""
-    if isinstance(layer, Heads | Pooling) and layer.masked:
+    if not isinstance(layer, Normaliser) and layer.masked:
         raise NotCovered(
             f"No Hölder result covers {layer.mask_name}, which is discontinuous in W1. "
             "log_lipschitz and log_local_lipschitz compare position by position."
@@ -234,6 +235,13 @@ class _Exponent:
     def pool(self, layer: Pooling, context: "_Exponent") -> "_Exponent":
         _require_continuous(layer)
         return _Exponent(-math.inf, context.exponent)
+
+    def follow(self, layer: Declared, context: "_Exponent") -> "_Exponent":
+        _require_continuous(layer)
+        known, xp = layer.constants, library(layer.constants.queries)
+        exponent = smaller(self.exponent, context.exponent)
+        exponent = xp.where(known.queries + known.context < math.inf, exponent, 0.0)
+        return _Exponent(log_times(self.log_width, log(known.queries)), exponent)
 
     def transform(self, layer: Map) -> "_Exponent":
         return _Exponent(self.log_width + log(layer.lipschitz), self.exponent)

@@ -75,6 +75,18 @@ def eigenvalue_bound(matrices: Array, squarings: int) -> Array:
     return bound
 
 
+def spectral_bound(matrix: Array) -> Array:
+    """Bound a matrix's largest singular value by products alone, smoothly and to any order.
+
+    It is the Schatten norm of order 1,024, so at most rank^(1/1024) times too large. In JAX, call
+    it under the highest matmul precision.
+    """
+    xp = library(matrix)
+    unit = abs(constant(matrix)).max()
+    scaled = (matrix if len(matrix) >= matrix.shape[1] else matrix.T) / xp.where(unit > 0, unit, 1)
+    return unit * root(eigenvalue_bound(gram_blocks(scaled), 8)) * (1 + 1e-5)
+
+
 def longest_axes(ellipsoids: Array) -> Array:
     """Return the radius of the ball that holds each ellipsoid."""
     return root(top_eigenvalue(ellipsoids))

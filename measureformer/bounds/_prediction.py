@@ -14,9 +14,8 @@ from measureformer.bounds._numbers import largest
 _CUBIC = 4.0
 
 
-def logit_gaps(graph: Graph) -> tuple[Array, Array]:
-    """Return the label's lead over each rival, less rounding, and that lead's gradient in row 0."""
-    logits = graph.output.tokens.points[0]
+def contrasts(logits: Array) -> Array:
+    """Return the matrix that takes logits to the present label's lead over each rival."""
     xp, classes = library(logits), len(logits)
     if classes < 2:
         raise ValueError(
@@ -24,19 +23,25 @@ def logit_gaps(graph: Graph) -> tuple[Array, Array]:
             "one number. End it with a head, such as mf.Linear.init(key, dim=d, out_dim=2)."
         )
     eye, label = xp.eye(classes, dtype=logits.dtype), logits.argmax()
-    contrasts = eye[label][None] - eye[(label + xp.arange(1, classes)) % classes]
+    return eye[label][None] - eye[(label + xp.arange(1, classes)) % classes]
+
+
+def logit_gaps(graph: Graph) -> tuple[Array, Array]:
+    """Return the label's lead over each rival, less rounding, and that lead's gradient in row 0."""
+    logits = graph.output.tokens.points[0]
+    rows = contrasts(logits)
     rounding = 2 * (graph.rounding - 1) * largest(graph.output.tokens.terms[0])
-    return contrasts @ logits - rounding, contrasts
+    return rows @ logits - rounding, rows
 
 
 class _Test:
     """Whether a margin passes, for a model at its tokens."""
 
     def __init__(self, graph: Graph, free: np.ndarray, *, exact: bool) -> None:
-        self.gaps, contrasts = logit_gaps(graph)
-        xp, moving = library(contrasts), graph.moving(free)
+        self.gaps, rows = logit_gaps(graph)
+        xp, moving = library(rows), graph.moving(free)
         first_row = xp.arange(graph.output.shape[0]) == 0
-        self._gradients = dict(graph.pull(first_row[:, None, None] * contrasts[None]))
+        self._gradients = dict(graph.pull(first_row[:, None, None] * rows[None]))
         self._rounding, self._ellipsoids = graph.rounding, Ellipsoids(graph, moving, exact=exact)
         self.slopes = moving @ length(self._gradients[graph.input]) * graph.rounding
 

@@ -94,6 +94,6 @@ def sampling_exponent(
             "Theorem 3.10 does not cover Attention to samples of an unbounded context. "
             "Measure the rate with probes.sample_complexity instead."
         )
-    if side == "context" and len(circuit.readers) <= 1:
+    if side == "context" and len(circuit.readers) <= 1 and not circuit.declared:
         return -0.5
     return -(holder if side == "both" else 1.0) / max(int(dim), 2)

@@ -8,6 +8,7 @@ from measureformer.core._atoms import as_points as as_points
 from measureformer.core._atoms import near_origin as near_origin
 from measureformer.core._atoms import power_of_two as power_of_two
 from measureformer.core._attention import Attention
+from measureformer.core._attention import kernel_for as kernel_for
 from measureformer.core._cloud import Cloud as Cloud
 from measureformer.core._compose import Composite as Composite
 from measureformer.core._compose import Cross, Residual, Sum, Transformer
@@ -19,6 +20,7 @@ from measureformer.core._measure import have_same_weights as have_same_weights
 from measureformer.core._measure import moved as moved
 from measureformer.core._measure import require_measure as require_measure
 from measureformer.core._measure import unfrozen as unfrozen
+from measureformer.core._measure import weighted_sum as weighted_sum
 from measureformer.core._pointwise import MLP, Linear, Norm
 from measureformer.core._pointwise import Pointwise as Pointwise
 from measureformer.core._pointwise import as_weight as as_weight

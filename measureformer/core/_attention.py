@@ -1,6 +1,7 @@
 """Multi-head attention against a measure."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -174,11 +175,8 @@ class Attention(Layer, tag="attention"):
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mu: Measure, positions: jax.Array | None
     ) -> jax.Array:
-        attend: Any = kernels.attend
-        if mu.mesh is not None and mu.axis is not None:
-            attend = functools.partial(kernels.attend_sharded, mu.mesh, mu.axis)
         ordered = self._reads_positions
-        return attend(
+        return kernel_for(mu)(
             q,
             k,
             v,
@@ -215,6 +213,13 @@ class Attention(Layer, tag="attention"):
 
     def _queries(self, x: jax.Array) -> jax.Array:
         return _by_head(self.query_norm, self.query._apply(jnp.asarray(x)))
+
+
+def kernel_for(mu: Measure) -> Callable[..., jax.Array]:
+    """Return `attend`, on all the devices that `mu` is sharded over."""
+    if mu.mesh is None or mu.axis is None:
+        return kernels.attend
+    return functools.partial(kernels.attend_sharded, mu.mesh, mu.axis)
 
 
 def _by_head(norm: Norm | None, heads: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ class Layer(Frozen):
     To write a layer, subclass this, declare its fields as in a dataclass, and write `at`. The
     subclass is a frozen pytree whose arrays are its trainable weights; see `static` for other
     fields. Give it a tag, as in `class Centre(Layer, tag="centre")`, to let `save` store it.
+    To let `bounds` cover it, write `global_constants`; see `bounds.Constants`.
 
     Examples:
         >>> class Centre(Layer):

@@ -110,7 +110,7 @@ class Measure(Frozen, tag="measure"):
         """Return ∫ f dμ, for `f` that takes one point `[d]` to an array or a pytree of them."""
         require_measure(self)
         values = self._evaluate(f)
-        return jax.tree.map(lambda value: _weighted_sum(self.weights, value), values)
+        return jax.tree.map(lambda value: weighted_sum(self.weights, value), values)
 
     @keeps_float64
     def pad(self, n: int) -> "Measure":
@@ -290,7 +290,7 @@ def _precise_logs(stored: Any, written: WrittenWeights | None) -> np.ndarray:
     return logs - np.log(np.exp(logs).sum())
 
 
-def _weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
+def weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
     """Return Σ wᵢ vᵢ. One long product would drift: by 0.7% over a million equal terms."""
     if len(weights) <= 4 * _BLOCK:
         return jnp.tensordot(weights, values, 1, precision="highest")
@@ -302,7 +302,7 @@ def _weighted_sum(weights: jax.Array, values: jax.Array) -> jax.Array:
 
     sums = jnp.einsum("bk,bk...->b...", blocks(weights), blocks(values), precision="highest")
     # Without the barrier XLA may merge the two products.
-    return _weighted_sum(jnp.ones(len(sums), weights.dtype), jax.lax.optimization_barrier(sums))
+    return weighted_sum(jnp.ones(len(sums), weights.dtype), jax.lax.optimization_barrier(sums))
 
 
 def _on_device(array: Any) -> jax.Array:

@@ -12,7 +12,6 @@ from measureformer.core._attention import Attention
 from measureformer.core._compose import Composite, Rows, S, Step, Transformer
 from measureformer.core._layer import Layer
 from measureformer.core._measure import Measure
-from measureformer.core._pool import Pool
 
 
 def _is_wired(layer: Any) -> TypeGuard[Composite]:
@@ -44,8 +43,8 @@ def attentions(model: Layer) -> list[Attention]:
 
 def reads_positions(model: Layer) -> bool:
     """Whether some attention has a mask or a position encoding, or some pool goes by position."""
-    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Attention | Pool))
-    return any(part._reads_positions for part in parts if isinstance(part, Attention | Pool))
+    parts = jax.tree.leaves(model, is_leaf=lambda part: hasattr(part, "_reads_positions"))
+    return any(getattr(part, "_reads_positions", False) for part in parts)
 
 
 def fold(model: Layer, step: Step[S], context: S, queries: S) -> S:

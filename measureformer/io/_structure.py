@@ -136,7 +136,7 @@ def _instance(tag: str, fields: dict[str, Any], where: str) -> Frozen:
             raise ValueError(f"{where} lacks the field {name!r}, which has no default.")
     try:
         hash(tuple(fields[name] for name in cls._static_fields))
-        if cls.__module__.startswith("measureformer.core."):
+        if cls.__module__.startswith(("measureformer.core.", "measureformer.stable.")):
             return _construct(cls, fields)
     except (TypeError, ValueError, OverflowError) as error:
         reason = f"{error!s:.400}".removesuffix(".")

@@ -3,6 +3,7 @@
 from measureformer.probes._attack import Attack, attack, flip
 from measureformer.probes._compression import Compression, compression
 from measureformer.probes._compression_heads import received as received
+from measureformer.probes._global import GlobalConstants, global_constants
 from measureformer.probes._holder import holder
 from measureformer.probes._lipschitz import lipschitz
 from measureformer.probes._lipschitz import witnesses as witnesses
@@ -28,6 +29,7 @@ from measureformer.probes._witness import Witness
 __all__ = [
     "Attack",
     "Compression",
+    "GlobalConstants",
     "PositionSensitivity",
     "Scaling",
     "Sensitivity",
@@ -37,6 +39,7 @@ __all__ = [
     "attack",
     "compression",
     "flip",
+    "global_constants",
     "holder",
     "lipschitz",
     "modulus",

@@ -1,0 +1,76 @@
+"""Labelled clouds of unequal sizes, and batches of one shape drawn from them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from measureformer.core import Cloud, Measure
+
+_MOST_ATOMS = 512
+
+
+class Examples:
+    """A training set on the host.
+
+    If it may `share` points, and the clouds have few distinct ones, every batch is on that grid.
+    """
+
+    def __init__(self, clouds: Sequence[Measure], labels: Any, batch: int, *, share: bool) -> None:
+        if isinstance(clouds, Measure):
+            raise TypeError("clouds must be a list of Measures, one for each label, not a Measure.")
+        self._clouds = [Cloud.of(mu, f"clouds[{index}]") for index, mu in enumerate(clouds)]
+        self._labels = _checked_labels(labels, len(self._clouds))
+        self.classes, self._batch = int(self._labels.max()) + 1, min(batch, len(self._clouds))
+        if len(dims := sorted({cloud.dim for cloud in self._clouds})) > 1:
+            raise ValueError(f"The clouds must have one dimension, but have {dims}.")
+        sizes = np.array([len(cloud) for cloud in self._clouds])
+        self._width = int(min(sizes.max(), 3 * np.median(sizes), _MOST_ATOMS))
+        self._grid: np.ndarray | None = None
+        if share:
+            points = np.concatenate([cloud.points for cloud in self._clouds])
+            grid, rows = np.unique(points, axis=0, return_inverse=True)
+            # On a grid each potential is computed once, and a cloud costs only a weighted sum.
+            if len(grid) <= self._batch * self._width / 4:
+                self._grid, self._rows = grid, np.split(rows.ravel(), np.cumsum(sizes)[:-1])
+
+    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a batch's points, log-weights and labels. A grid's points have no batch axis."""
+        chosen = rng.choice(len(self._clouds), self._batch, replace=False)
+        if self._grid is None:
+            fitted = [self._fitted(self._clouds[k], rng) for k in chosen]
+            points, weights = map(np.stack, zip(*fitted, strict=True))
+        else:
+            points, weights = self._grid, np.zeros((self._batch, len(self._grid)))
+            for row, k in zip(weights, chosen, strict=True):
+                np.add.at(row, self._rows[k], self._clouds[k].weights)
+        with np.errstate(divide="ignore"):
+            return points, np.log(weights), self._labels[chosen]
+
+    def _fitted(self, cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Pad a cloud to the batch's width, or sample a longer one afresh."""
+        slots = np.arange(self._width)
+        if len(cloud) <= self._width:
+            rows = np.minimum(slots, len(cloud) - 1)
+            return cloud.points[rows], cloud.weights[rows] * (slots < len(cloud))
+        levels = (slots + rng.random(self._width)) / self._width
+        rows = np.searchsorted(np.cumsum(cloud.weights)[:-1], levels, side="right")
+        return cloud.points[rows], np.full(self._width, 1 / self._width)
+
+
+def _checked_labels(labels: Any, count: int) -> np.ndarray:
+    labels = np.asarray(labels)
+    if labels.shape != (count,):
+        raise ValueError(f"Expected one label for each of {count} clouds, not {labels.shape}.")
+    remedy = "Number them with np.unique(labels, return_inverse=True)."
+    if count and labels.dtype.kind not in "biu":
+        raise TypeError(f"labels must be integers, but are of type {labels.dtype}. {remedy}")
+    present = np.unique(labels).astype(int)
+    if len(present) < 2:
+        raise ValueError(f"A classifier needs two or more classes, but the labels hold {present}.")
+    if present[0] != 0 or present[-1] != len(present) - 1:
+        raise ValueError(
+            f"labels must use every number from 0 up, but they hold {len(present)} numbers from "
+            f"{present[0]} to {present[-1]}. {remedy}"
+        )
+    return labels.astype(np.int32)
