@@ -11,6 +11,7 @@ from measureformer.cli._output import deliver
 Name = Literal[
     "stability",
     "approximation",
+    "certified",
     "smoothness",
     "arithmetic",
     "search-shift",

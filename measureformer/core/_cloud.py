@@ -111,6 +111,16 @@ class Cloud:
         log_weights = (np.log(weights) - np.log(np.abs(weights).sum())).astype(np.float64)
         return dataclasses.replace(self, log_weights=log_weights, exact_weights=weights)
 
+    def resized(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return so many points and their weights: with padding, or a stratified sample."""
+        slots = np.arange(size)
+        if len(self) <= size:
+            rows = np.minimum(slots, len(self) - 1)
+            return self.points[rows], self.weights[rows] * (slots < len(self))
+        levels = (slots + rng.random(size)) / size
+        rows = np.searchsorted(np.cumsum(self.weights)[:-1], levels, side="right")
+        return self.points[rows], np.full(size, 1 / size)
+
     def _support(self, name: str) -> Self:
         real = self.log_weights != -np.inf
         if not (real.any() and np.isfinite(self.log_weights[real]).all()):

@@ -1,5 +1,7 @@
 """The report's answer: if the tokens move by this much, how far can the output move?"""
 
+from typing import Literal
+
 import jax
 import numpy as np
 
@@ -38,8 +40,17 @@ def of_cloud(
     if margin is None:  # The largest that is still pinned down.
         pinned = margins[each.upper <= 2 * each.lower]
         margin = float(pinned.max(initial=margins[0]))
-    prediction = _prediction(key, model, tokens.mu) if fixed is None else None
-    return Answer(tokens, margin, each, budgets, prediction)
+    constants = prediction = in_w1 = None
+    if bounds.any_declares(model):
+        with stage("the global constants"):
+            constants = probes.global_constants(key, model, tokens.mu, queries=fixed)
+    if fixed is None and _is_classifier(model, tokens.mu, constants):
+        prediction = _prediction(key, model, tokens.mu, "winf")
+        if constants is not None and not walk.reads_positions(model):
+            in_w1 = _prediction(key, model, tokens.mu, "w1")
+    return Answer(
+        tokens, margin, each, budgets, prediction, constants=constants, prediction_in_w1=in_w1
+    )
 
 
 def _curve(key: jax.Array, model: Layer, mu: Measure, **options: object) -> probes.Sensitivity:
@@ -47,18 +58,28 @@ def _curve(key: jax.Array, model: Layer, mu: Measure, **options: object) -> prob
         return probes.sensitivity(key, model, mu, seconds=_SECONDS, **options)  # type: ignore[arg-type]
 
 
-def _prediction(key: jax.Array, model: Layer, mu: Measure) -> Prediction | None:
+def _is_classifier(model: Layer, mu: Measure, constants: probes.GlobalConstants | None) -> bool:
     """A model that ends in one pooled token of two or more numbers is taken for a classifier."""
     readers = walk.readers(model)
-    if not (readers and isinstance(readers[-1], Pool)):
-        return None
+    ignores_queries = constants is not None and constants.proven["queries"] == 0
+    if not (ignores_queries or (readers and isinstance(readers[-1], Pool))):
+        return False
     logits = np.asarray(probes.apply(model, mu).points)
-    if logits.shape[1] < 2 or not np.allclose(logits, logits[0]):
-        return None
+    return logits.shape[1] >= 2 and np.allclose(logits, logits[0])
+
+
+def _prediction(
+    key: jax.Array, model: Layer, mu: Measure, metric: Literal["winf", "w1"]
+) -> Prediction:
+    """Bracket the least move that changes a classifier's label."""
     with stage("the prediction's margins"):
-        flip = probes.flip(key, model, mu)
+        flip = probes.flip(key, model, mu, metric=metric)
         try:
-            proven, refusal = bounds.certified_margin(model, mu, seconds=_SECONDS), ""
+            proven, refusal = (
+                bounds.certified_margin(model, mu, metric=metric, seconds=_SECONDS),
+                "",
+            )
         except bounds.NotCovered as reason:
             proven, refusal = 0.0, str(reason)
-    return Prediction(int(logits[0].argmax()), proven, refusal, flip)
+    assert flip.labels is not None
+    return Prediction(flip.labels[0], proven, refusal, flip)

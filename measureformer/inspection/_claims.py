@@ -33,12 +33,21 @@ def _of_answer(found: Answer) -> Iterator[Claim]:
             share = (curve.lower[moved] / curve.upper[moved]).max(initial=0)
         statement = f"No attack in {curve.metric} exceeds its certificate (witnessed / proven)."
         yield self_check(guarantee(f"{curve.metric}-attacks-under-bound", statement, share))
+    if found.prediction_in_w1:
+        yield _of_prediction(found.prediction_in_w1, "w1-")
+    if constants := found.constants:
+        shares = [
+            value and value / (constants.proven[name] or 1e-300)
+            for name, value in constants.witnessed.items()
+        ]
+        statement = "No pair of measures exceeds a global constant (witnessed / proven)."
+        yield self_check(guarantee("under-global-constants", statement, max(shares)))
 
 
-def _of_prediction(found: Prediction) -> Claim:
+def _of_prediction(found: Prediction, prefix: str = "") -> Claim:
     share = found.proven and found.proven / (found.flip.margin or 1e-300)
     statement = "No attack changes the label within its certified margin (proven / witnessed)."
-    return self_check(guarantee("flip-beyond-certified-margin", statement, share))
+    return self_check(guarantee(f"{prefix}flip-beyond-certified-margin", statement, share))
 
 
 def _of_response(found: Response) -> Iterator[Claim]:

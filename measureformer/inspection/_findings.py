@@ -60,6 +60,8 @@ class Answer:
         budgets: The band for W1 budgets, at the same margins.
         prediction: Of a classifier.
         noun: What the output is called.
+        constants: The global constants, if the model has layers that declare theirs.
+        prediction_in_w1: Of a classifier with such layers.
     """
 
     tokens: TokenSet
@@ -68,6 +70,8 @@ class Answer:
     budgets: probes.Sensitivity | None
     prediction: Prediction | None
     noun: str = "the output"
+    constants: probes.GlobalConstants | None = None
+    prediction_in_w1: Prediction | None = None
 
     @property
     def index(self) -> int:

@@ -63,6 +63,8 @@ def _answer(found: Answer) -> dict[str, Any]:
         "subsample": found.tokens.subsample or None,
         "winf": found.each,
         "w1": found.budgets,
+        "global_constants": found.constants,
+        "prediction_in_w1": found.prediction_in_w1 and _prediction(found.prediction_in_w1),
         "prediction": found.prediction and _prediction(found.prediction),
     }
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from measureformer import probes
 from measureformer.inspection import _figures as figures
 from measureformer.inspection._findings import LOOSE, Answer, Prediction
 from measureformer.results import Section, Table
@@ -39,7 +40,9 @@ def lead(answer: Answer, subject: str, on_proof: str = "") -> Iterator[Section]:
         sentence + answer.tokens.cut_note, text, table, figures.band(answer), summary=True
     )
     if answer.prediction:
-        yield _prediction(answer.prediction)
+        yield _prediction(answer.prediction, answer.prediction_in_w1)
+    if answer.constants:
+        yield _constants(answer.constants)
 
 
 def informs(answer: Answer, k: int) -> bool:
@@ -70,20 +73,40 @@ def _explanation(answer: Answer, subject: str, on_proof: str) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _prediction(found: Prediction) -> Section:
-    flip = found.flip
-    rows = [["It is proven to stay", down(found.proven) if found.proven else None]]
-    if flip.labels is not None and not flip.reason:
-        rows.append([f"An attack turns it into {flip.labels[1]}", up(flip.margin)])
-    text = "\n\n".join(
-        [
-            "The model pools its tokens, so its output is read as logits.",
-            found.refusal,
-            flip.reason or "",
-        ]
-    )
-    table = Table(["The label", "if each token moves by"], rows)
+def _prediction(found: Prediction, in_w1: Prediction | None) -> Section:
+    metrics = {"if each token moves by": found} | ({"or any mass, in W1": in_w1} if in_w1 else {})
+    parts = metrics.values()
+    rows = [["It is proven to stay", *(down(p.proven) if p.proven else None for p in parts)]]
+    flipped = [p.flip.labels[1] if p.flip.labels and not p.flip.reason else None for p in parts]
+    for label in dict.fromkeys(label for label in flipped if label is not None):
+        margins = (
+            up(p.flip.margin) if to == label else None for p, to in zip(parts, flipped, strict=True)
+        )
+        rows.append([f"An attack turns it into {label}", *margins])
+    remarks = dict.fromkeys(text for p in parts for text in (p.refusal, p.flip.reason or ""))
+    text = "\n\n".join(["The model pools its tokens, so its output is read as logits.", *remarks])
+    table = Table(["The label", *metrics], rows)
     return Section(f"The prediction is label {found.label}", text, table, summary=True)
+
+
+def _constants(found: probes.GlobalConstants) -> Section:
+    names = {"both": "all tokens", "context": "the context alone", "queries": "a query alone"}
+    sides = [side for side in names if side in found.pairs]
+    lower = {side: down(found.witnessed[side]) for side in sides}
+    upper = {side: up(found.proven[side]) for side in sides if math.isfinite(found.proven[side])}
+    title = f"The global constant in W1 is at least {lower[sides[0]]}"
+    title += f" and at most {upper[sides[0]]}" if sides[0] in upper else ", and none is proven"
+    text = (
+        "A global constant holds for any two measures, with any number of tokens, however far "
+        "apart: points may move, appear, vanish or change weight. The witnesses come from a search "
+        "over all small measures, and need not resemble these tokens."
+    )
+    if not found.holds:
+        text += " A witness exceeds its bound. If a layer of your own declares constants, test it "
+        text += "alone with probes.global_constants."
+    rows = [[names[side], lower[side], upper.get(side)] for side in sides]
+    table = Table(["What moves", "Witnessed", "Proven"], rows)
+    return Section(title, f"{text}\n\n{found.reason or ''}", table, summary=True)
 
 
 def _rounded(value: float, rounding: str) -> str:

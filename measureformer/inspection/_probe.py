@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from measureformer import io, probes, sampling
+from measureformer import io, probes, sampling, stable
 from measureformer._base import require_positive, require_sizes, stage, track
 from measureformer.core import (
     MLP,
@@ -266,8 +266,12 @@ def _random_model(
 
 def _input_dim(model: Layer | None) -> int:
     """The dimension that the model's first weight takes; the default law's if there is none."""
-    leaves = [leaf for leaf in jax.tree.leaves(model) if jnp.ndim(leaf)]
-    return leaves[0].shape[0] if leaves else _LAW_DIM
+    for part in jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, stable.Potentials)):
+        if isinstance(part, stable.Potentials):
+            return part.anchors.shape[1]
+        if jnp.ndim(part):
+            return part.shape[0]
+    return _LAW_DIM
 
 
 def _require_fit(model: Layer, mu: Measure, queries: Measure | None) -> None:

@@ -108,7 +108,8 @@ class Search:
             self.leaders = self._climb(starts[:1], margin, _SINGLE)
             return self.leaders
         if fresh:
-            starts += self._starts(margin, self.restarts // 2 if starts else 2 * self.restarts)
+            count = max(1, self.restarts // 2) if starts else 2 * self.restarts
+            starts += self._starts(margin, count)
         self.leaders = self._race(starts, margin)[:3]
         return self.leaders
 

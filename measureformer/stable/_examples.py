@@ -8,6 +8,7 @@ import numpy as np
 from measureformer.core import Cloud, Measure
 
 _MOST_ATOMS = 512
+_BATCH, _BATCH_ON_A_GRID = 32, 128
 
 
 class Examples:
@@ -16,12 +17,14 @@ class Examples:
     If it may `share` points, and the clouds have few distinct ones, every batch is on that grid.
     """
 
-    def __init__(self, clouds: Sequence[Measure], labels: Any, batch: int, *, share: bool) -> None:
+    def __init__(
+        self, clouds: Sequence[Measure], labels: Any, batch: int | None, *, share: bool
+    ) -> None:
         if isinstance(clouds, Measure):
             raise TypeError("clouds must be a list of Measures, one for each label, not a Measure.")
         self._clouds = [Cloud.of(mu, f"clouds[{index}]") for index, mu in enumerate(clouds)]
         self._labels = _checked_labels(labels, len(self._clouds))
-        self.classes, self._batch = int(self._labels.max()) + 1, min(batch, len(self._clouds))
+        self.classes = int(self._labels.max()) + 1
         if len(dims := sorted({cloud.dim for cloud in self._clouds})) > 1:
             raise ValueError(f"The clouds must have one dimension, but have {dims}.")
         sizes = np.array([len(cloud) for cloud in self._clouds])
@@ -31,14 +34,16 @@ class Examples:
             points = np.concatenate([cloud.points for cloud in self._clouds])
             grid, rows = np.unique(points, axis=0, return_inverse=True)
             # On a grid each potential is computed once, and a cloud costs only a weighted sum.
-            if len(grid) <= self._batch * self._width / 4:
+            if len(grid) <= (batch or _BATCH) * self._width:
                 self._grid, self._rows = grid, np.split(rows.ravel(), np.cumsum(sizes)[:-1])
+        usual = _BATCH if self._grid is None else _BATCH_ON_A_GRID
+        self._batch = min(batch or usual, len(self._clouds))
 
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return a batch's points, log-weights and labels. A grid's points have no batch axis."""
         chosen = rng.choice(len(self._clouds), self._batch, replace=False)
         if self._grid is None:
-            fitted = [self._fitted(self._clouds[k], rng) for k in chosen]
+            fitted = [self._clouds[k].resized(self._width, rng) for k in chosen]
             points, weights = map(np.stack, zip(*fitted, strict=True))
         else:
             points, weights = self._grid, np.zeros((self._batch, len(self._grid)))
@@ -46,16 +51,6 @@ class Examples:
                 np.add.at(row, self._rows[k], self._clouds[k].weights)
         with np.errstate(divide="ignore"):
             return points, np.log(weights), self._labels[chosen]
-
-    def _fitted(self, cloud: Cloud, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Pad a cloud to the batch's width, or sample a longer one afresh."""
-        slots = np.arange(self._width)
-        if len(cloud) <= self._width:
-            rows = np.minimum(slots, len(cloud) - 1)
-            return cloud.points[rows], cloud.weights[rows] * (slots < len(cloud))
-        levels = (slots + rng.random(self._width)) / self._width
-        rows = np.searchsorted(np.cumsum(cloud.weights)[:-1], levels, side="right")
-        return cloud.points[rows], np.full(self._width, 1 / self._width)
 
 
 def _checked_labels(labels: Any, count: int) -> np.ndarray:

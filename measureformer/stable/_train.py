@@ -18,8 +18,7 @@ from measureformer.stable._readout import MaxMin, Potentials
 
 # Lengths are in units of the spread: the atoms' root mean square distance from their mean.
 _CONE_TEMPERATURE, _HEAD_TEMPERATURE, _RATE, _JITTER = 0.033, 0.006, 0.012, 0.07
-_MAXIMA, _MINIMA = 8, 4
-_AMBITION = 0.5  # without a margin, the share of the batch's mean margin to aim for
+_AMBITION = 0.45  # without a margin, the share of the batch's mean margin to aim for
 
 
 class _Weights(NamedTuple):
@@ -43,12 +42,6 @@ class _Frame(NamedTuple):
         origin = jnp.asarray(self.origin[None], anchors.dtype)
         return Potentials(origin + anchors, offsets, bias, self.spread * _CONE_TEMPERATURE)
 
-    def classifier(self, weights: _Weights) -> Transformer:
-        """Return the whole model in the data's unit."""
-        classes = len(weights.bias) // (_MAXIMA * _MINIMA)
-        head = MaxMin(classes, _MAXIMA, _MINIMA, self.spread * _HEAD_TEMPERATURE)
-        return Transformer(*weights.body, self.potentials(weights), head)
-
 
 def train_classifier(
     key: jax.Array,
@@ -58,8 +51,10 @@ def train_classifier(
     margin: float | None = None,
     body: Layer | None = None,
     anchors: int = 128,
+    maxima: int = 8,
+    minima: int = 4,
     steps: int = 1500,
-    batch_size: int = 128,
+    batch_size: int | None = None,
     directory: str | os.PathLike[str] | None = None,
 ) -> training.Fit:
     """Train a classifier of clouds for its certified margin in W1.
@@ -76,12 +71,14 @@ def train_classifier(
         clouds: Measures of one dimension and of any sizes. Their positions are ignored.
         labels: An integer for each cloud. Every number from 0 to the largest must occur.
         margin: The W1 distance to aim for. A larger one trades accuracy for certified margin. By
-            default it follows the model, at half of the mean margin reached so far.
+            default it follows the model, at a little under half of the mean margin reached so far.
         body: Layers with a global constant, such as `Centre` or `GaussianAttention`, that go before
             the potentials and are trained with them. Their constant divides the margin.
         anchors: The number of anchors.
+        maxima: As in `MaxMin`. Each class has `maxima` × `minima` potentials.
+        minima: Likewise.
         steps: The number of updates.
-        batch_size: The number of clouds in each.
+        batch_size: The number of clouds in each: 128 by default if they share points, and else 32.
         directory: Keeps a checkpoint from which a killed run resumes, as in `training.fit`.
 
     Returns:
@@ -96,20 +93,27 @@ def train_classifier(
     """
     import optax
 
-    require_sizes(anchors=anchors, steps=steps, batch_size=batch_size)
+    require_sizes(anchors=anchors, maxima=maxima, minima=minima, steps=steps)
+    if batch_size is not None:
+        require_sizes(batch_size=batch_size)
     if margin is not None:
         require_positive(margin=margin)
     if not isinstance(body, Layer | None):
         raise TypeError(f"body must be a Layer, not a {type(body).__name__}; see mf.Transformer.")
     examples = Examples(clouds, labels, batch_size, share=body is None)
     start_key, batch_key = jax.random.split(key)
-    frame, weights = _start(generator(start_key), examples, body, anchors)
+    frame, weights = _start(generator(start_key), examples, body, anchors, maxima * minima)
+    head = MaxMin(examples.classes, maxima, minima, frame.spread * _HEAD_TEMPERATURE)
+
+    def classifier(weights: _Weights) -> Transformer:
+        return Transformer(*weights.body, frame.potentials(weights), head)
+
     if body is not None:
         first = clouds[0].replace(positions=None)
-        certified_scores(frame.classifier(weights), first)  # raises if there is no constant
+        certified_scores(classifier(weights), first)  # raises if there is no constant
 
     def loss(weights: _Weights, batch: tuple[jax.Array, ...]) -> jax.Array:
-        model, (points, log_weights, labels) = frame.classifier(weights), batch
+        model, (points, log_weights, labels) = classifier(weights), batch
 
         def of_cloud(points: jax.Array, log_weights: jax.Array) -> jax.Array:
             return certified_scores(model, _measure(points, log_weights)) / frame.spread
@@ -134,7 +138,7 @@ def train_classifier(
         steps=steps,
         directory=directory,
     )
-    return training.Fit(model=frame.classifier(fit.model), losses=fit.losses)
+    return training.Fit(model=classifier(fit.model), losses=fit.losses)
 
 
 def _measure(points: Any, log_weights: Any) -> Measure:
@@ -143,7 +147,7 @@ def _measure(points: Any, log_weights: Any) -> Measure:
 
 
 def _start(
-    rng: np.random.Generator, examples: Examples, body: Layer | None, anchors: int
+    rng: np.random.Generator, examples: Examples, body: Layer | None, anchors: int, per_class: int
 ) -> tuple[_Frame, _Weights]:
     """Put the anchors on atoms, and give each potential a mean of 0."""
     points, log_weights, _ = examples.draw(rng)
@@ -164,7 +168,7 @@ def _start(
             "The atoms that reach the potentials all lie at one point, or are not finite, so "
             "there is nothing to learn. Check the clouds, and the body if there is one."
         )
-    frame, dim, size = _Frame(origin, spread), len(origin), examples.classes * _MAXIMA * _MINIMA
+    frame, dim, size = _Frame(origin, spread), len(origin), examples.classes * per_class
     # Places that are seldom used tell classes apart, so they get more than their share.
     chosen = points[rng.choice(len(points), anchors, p=masses**0.25 / np.sum(masses**0.25))]
     weights = _Weights(
