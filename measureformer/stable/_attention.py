@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from measureformer._base import require_positive, require_sizes
 from measureformer.bounds import Constants
 from measureformer.core import Layer, Measure, as_weight, kernel_for, require_measure
-from measureformer.stable._numbers import length, share_within, spectral_bound, widest
+from measureformer.stable._numbers import (
+    larger,
+    length,
+    share_within,
+    smaller,
+    spectral_bound,
+    widest,
+)
 from measureformer.stable._step import step_constant, step_share
 
 _DIP = 2 * math.exp(-1.5)  # the derivative of z e^(-|z|²/2) has its eigenvalues in [-_DIP, 1]
@@ -24,7 +31,7 @@ class GaussianAttention(Layer, tag="gaussian-attention"):
         Γ(μ, x) = x - Σₕ ηₕ Kₕᵀ ∫ κₕ(Kₕ(x - y)) dμ(y).
 
     It includes its skip connection. One head with |K| = 1 and η = 0.5, 1, 2 or 3 has the constant
-    1.45, 1.90, 3.08 or 5, whatever its bandwidth. The untied layer is for cross-attention, and has
+    1.45, 1.89, 3 or 5, whatever its bandwidth. The untied layer is for cross-attention, and has
     no skip:
 
         Γ(μ, x) = Σₕ ηₕ Oₕ ∫ κₕ(Qₕx - Kₕy + βₕ) dμ(y).
@@ -47,7 +54,7 @@ class GaussianAttention(Layer, tag="gaussian-attention"):
         >>> [round(x, 2) for x in layer(Measure([-0.5, 0.5, 100.0])).points.ravel().tolist()]
         [-0.3, 0.3, 100.0]
         >>> round(math.exp(bounds.log_lipschitz(layer, radius=math.inf)), 3)
-        1.9
+        1.893
     """
 
     key: jax.Array
@@ -194,10 +201,11 @@ class GaussianAttention(Layer, tag="gaussian-attention"):
         """Return the layer's proven constants."""
         if self.query is None or self.out is None or self.bias is None:
             push, pull = self._curvature()
-            context, both = jnp.maximum(push, pull), step_constant(push, pull)
+            context = larger(push, pull)
+            both = larger(*step_constant(*self._corners(push, pull)))
             # A pair that is seen one way only does not share its pull.
-            both = jnp.maximum(both, 1 + context) if self.causal else both
-            return Constants(jnp.maximum(1 + push, pull - 1), context, both, offset=0.0)
+            both = larger(both, 1 + context) if self.causal else both
+            return Constants(larger(1 + push, pull - 1), context, both, offset=0.0)
         wide = self.out.astype(widest(self))
         out = spectral_bound(jax.lax.collapse(self.steps[:, None, None] * wide, 0, 2))
         query, key = (spectral_bound(w.reshape(len(w), -1)) for w in (self.query, self.key))
@@ -214,6 +222,11 @@ class GaussianAttention(Layer, tag="gaussian-attention"):
 
         return summed(jnp.maximum(-steps, _DIP * steps)), summed(jnp.maximum(steps, -_DIP * steps))
 
+    def _corners(self, push: jax.Array, pull: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the two worst cases. One head cannot push and pull its hardest at once."""
+        other = 0.25 if len(self.steps) == 1 else 1
+        return jnp.stack([push, other * push]), jnp.stack([other * pull, pull])
+
     def _within(self, budget: float) -> Self:
         if self.query is not None:
             known = self.global_constants()
@@ -221,9 +234,9 @@ class GaussianAttention(Layer, tag="gaussian-attention"):
                 steps=self.steps * share_within(known.queries + known.context, budget)
             )
         push, pull = self._curvature()
-        share = step_share(push, pull, budget)
+        share = smaller(*step_share(*self._corners(push, pull), budget))
         if self.causal:
-            share = jnp.minimum(share, share_within(jnp.maximum(push, pull), budget - 1))
+            share = smaller(share, share_within(larger(push, pull), budget - 1))
         return self.replace(steps=self.steps * share)
 
     @property

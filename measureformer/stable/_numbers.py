@@ -27,6 +27,16 @@ def length(vector: jax.Array) -> jax.Array:
     return spectral_bound(vector.reshape(-1, 1))
 
 
+def larger(first: Any, second: Any) -> jax.Array:
+    """Return the maximum. That of JAX loses its derivative if XLA recomputes one side."""
+    return jnp.where(first < second, second, first)
+
+
+def smaller(first: Any, second: Any) -> jax.Array:
+    """Likewise the minimum."""
+    return -larger(-first, -second)
+
+
 def share_within(constant: jax.Array, budget: Any) -> jax.Array:
     """Return min(1, `budget` / `constant`), with a finite derivative at a constant of 0."""
     is_over = constant > budget

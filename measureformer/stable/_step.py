@@ -8,29 +8,32 @@ with foci 0 and u that holds the ball. The two touch on a ring or at an end of t
 import jax
 import jax.numpy as jnp
 
-from measureformer.stable._numbers import share_within
+from measureformer.stable._numbers import larger, share_within, smaller
 
 
 def step_constant(push: jax.Array, pull: jax.Array) -> jax.Array:
     """Return the constant in self-attention."""
-    centre, radius = (pull - push) / 2, (pull + push) / 2
-    on_ring = _touch_on_a_ring(centre, radius)
-    room = jnp.where(on_ring, centre * (1 - centre), 1)
-    at_an_end = jnp.maximum(2 * pull - 1, 1 + 2 * push)
-    return jnp.where(on_ring, jnp.hypot(1, radius * jax.lax.rsqrt(room)), at_an_end)
+    radius, tilt = _ball(push, pull)
+    on_ring = _touch_on_a_ring(radius, tilt)
+    excess = jnp.where(on_ring, radius, 0) / jnp.where(on_ring, tilt * (1 - tilt * radius), 1)
+    return jnp.where(on_ring, jnp.sqrt(1 + excess), larger(2 * pull - 1, 1 + 2 * push))
 
 
 def step_share(push: jax.Array, pull: jax.Array, budget: float) -> jax.Array:
     """Return the largest share of the step, up to all of it, whose constant is within `budget`."""
-    ends = jnp.minimum(share_within(pull, (budget + 1) / 2), share_within(push, (budget - 1) / 2))
-    # The ends are necessary conditions, and they leave a step whose squares are in range.
-    centre, radius = ends * (pull - push) / 2, ends * (pull + push) / 2
-    excess = budget**2 - 1
-    divisor = radius**2 + excess * centre**2
-    share = excess * centre / jnp.where(divisor > 0, divisor, 1)
-    binds = (share > 0) & (share < 1) & _touch_on_a_ring(share * centre, share * radius)
-    return ends * jnp.where(binds, share, 1)
+    radius, tilt = _ball(push, pull)
+    lean = jnp.where(tilt > 0, tilt, 1)  # Otherwise there is no ring.
+    ring = (budget - 1) * lean / (1 / (budget + 1) + (budget - 1) * lean**2)
+    ends = smaller(share_within(pull, (budget + 1) / 2), share_within(push, (budget - 1) / 2))
+    return jnp.where(_touch_on_a_ring(ring, tilt), share_within(radius, ring), ends)
 
 
-def _touch_on_a_ring(centre: jax.Array, radius: jax.Array) -> jax.Array:
-    return radius * abs(2 * centre - 1) < 2 * centre * (1 - centre)
+def _ball(push: jax.Array, pull: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the ball's radius, and its centre over that radius."""
+    total = push + pull
+    is_idle = total < 1e-15  # The ends then decide, and the tilt's derivative would overflow.
+    return total / 2, jnp.where(is_idle, 0, (pull - push) / jnp.where(is_idle, 1, total))
+
+
+def _touch_on_a_ring(radius: jax.Array, tilt: jax.Array) -> jax.Array:
+    return abs(2 * tilt * radius - 1) < 2 * tilt * (1 - tilt * radius)

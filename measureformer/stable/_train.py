@@ -31,15 +31,20 @@ class _Weights(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """Where the atoms that reach the potentials lie, and how widely."""
+    """Where the atoms that reach the potentials lie, and how widely.
 
-    origin: np.ndarray
+    Their mean is given from the body's image of the input's mean. So the anchors follow if training
+    shifts all the clouds, as a change in a `Centre` does.
+    """
+
+    input_mean: Measure
+    shift: np.ndarray
     spread: float
 
     def potentials(self, weights: _Weights) -> Potentials:
         """Return the layer in the data's unit."""
         anchors, offsets, bias = (self.spread * array for array in weights[1:])
-        origin = jnp.asarray(self.origin[None], anchors.dtype)
+        origin = Transformer(*weights.body)(self.input_mean).points + self.shift[None]
         return Potentials(origin + anchors, offsets, bias, self.spread * _CONE_TEMPERATURE)
 
 
@@ -122,7 +127,9 @@ def train_classifier(
         first, second = jax.lax.top_k(jax.lax.stop_gradient(scores), 2)[0].T
         reached = _AMBITION * jnp.mean(first - second) + 1e-6
         aim = reached if margin is None else margin / frame.spread
-        return jax.vmap(shortfall, (0, 0, None, None))(scores, labels, aim, aim / 2).mean() / aim
+        value = jax.vmap(shortfall, (0, 0, None, None))(scores, labels, aim, aim / 2).mean()
+        # Only the record is divided: an early, tiny aim would leave huge gradients in Adam's memory.
+        return value + jax.lax.stop_gradient(value / aim - value)
 
     warm_up = min(20, steps // 2)
     rates = [
@@ -151,11 +158,12 @@ def _start(
 ) -> tuple[_Frame, _Weights]:
     """Put the anchors on atoms, and give each potential a mean of 0."""
     points, log_weights, _ = examples.draw(rng)
+    points = np.broadcast_to(points, (*log_weights.shape, points.shape[-1]))
+    layers = () if body is None else (body,)
+    input_mean = Measure(np.tensordot(np.exp(log_weights) / len(points), points, 2)[None])
     if body is not None:
-        points = jax.jit(jax.vmap(lambda *cloud: body(_measure(*cloud)).points))(
-            points, log_weights
-        )
-    points = np.broadcast_to(np.asarray(points, float), (*log_weights.shape, points.shape[-1]))
+        image = jax.jit(jax.vmap(lambda *cloud: body(_measure(*cloud)).points))
+        points = np.asarray(image(points, log_weights), float)
     points, rows = np.unique(points.reshape(log_weights.size, -1), axis=0, return_inverse=True)
     masses = np.bincount(rows.ravel(), np.exp(log_weights).ravel()) / len(log_weights)
     points, masses = points[masses > 0], masses[masses > 0] / masses.sum()
@@ -168,11 +176,12 @@ def _start(
             "The atoms that reach the potentials all lie at one point, or are not finite, so "
             "there is nothing to learn. Check the clouds, and the body if there is one."
         )
-    frame, dim, size = _Frame(origin, spread), len(origin), examples.classes * per_class
+    shift = origin - np.asarray(Transformer(*layers)(input_mean).points[0])
+    frame, dim, size = _Frame(input_mean, shift, spread), len(origin), examples.classes * per_class
     # Places that are seldom used tell classes apart, so they get more than their share.
     chosen = points[rng.choice(len(points), anchors, p=masses**0.25 / np.sum(masses**0.25))]
     weights = _Weights(
-        () if body is None else (body,),
+        layers,
         jnp.asarray((chosen - origin) / spread + rng.normal(0, _JITTER / dim**0.5, chosen.shape)),
         jnp.asarray(rng.normal(0, _CONE_TEMPERATURE, (anchors, size))),
         jnp.zeros(size),

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import measureformer as mf
+from measureformer import stable
 
 N = 37
 
@@ -77,6 +78,9 @@ def four_devices(mesh):
         return compiled.memory_analysis().temp_size_in_bytes
 
     pools = mf.Sum(mf.Pool(), mf.Pool("first"), mf.Pool("last"))
+    gaussian = stable.GaussianAttention.init(jax.random.key(0), dim=4, heads=2, causal=True)
+    potentials = stable.Potentials.init(jax.random.key(0), dim=4, out_dim=3, anchors=5)
+    steady = mf.Transformer(gaussian, stable.Centre(0.5), potentials)
     out = shard_and_apply(mu)
     return {
         "atoms": [piece.data.shape[0] for piece in spread.points.addressable_shards],
@@ -90,6 +94,10 @@ def four_devices(mesh):
         "pool": error(
             value_and_gradients(pools, mf.shard(ordered, mesh, "tokens")),
             value_and_gradients(pools, ordered),
+        ),
+        "stable": error(
+            value_and_gradients(steady, mf.shard(ordered, mesh, "tokens")),
+            value_and_gradients(steady, ordered),
         ),
         "tangent": error(*(cross_tangent(attention(), each, queries) for each in (spread, mu))),
         "memory": planned_bytes(4) / planned_bytes(2),

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import measureformer as mf
-from measureformer import sampling
+from measureformer import sampling, stable
 
 KEY = jax.random.key(0)
 N, D = 6, 4
@@ -30,11 +30,19 @@ def layers():
         "llama": mf.Transformer(mf.Residual(norm.replace(rms=True), grouped), mf.Residual(gated)),
         "windowed": attention.replace(window=3, encoding=bias, backend="tiled"),
         "pooled": mf.Sum(mf.Transformer(attention, mf.Pool()), mf.Pool("first"), mf.Pool("last")),
+        "stable": mf.Transformer(
+            stable.Capped(stable.GaussianAttention.init(KEY, dim=D, step=2.0, causal=True), 2.0),
+            stable.Centre(0.5),
+            mf.Residual(
+                stable.Potentials.init(KEY, dim=D, out_dim=4 * D, anchors=3),
+                stable.MaxMin(D, 2, 2, temperature=0.3),
+            ),
+        ),
         "cross": mf.Cross(mf.Sum(attention, mlp), norm, attention, mf.Linear.init(KEY, dim=D)),
     }
 
 
-@pytest.fixture(params=["paper", "llama", "windowed", "pooled", "cross"])
+@pytest.fixture(params=["paper", "llama", "windowed", "pooled", "stable", "cross"])
 def layer(request):
     with jax.enable_x64(False):
         return layers()[request.param]

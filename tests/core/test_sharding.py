@@ -36,7 +36,7 @@ def test_four_devices():
     (measured,) = run([])
     assert measured["atoms"] == measured["output atoms"] == [10] * 4
     assert measured["padding"] == [0] * 3
-    for name in ("output", "causal", "pool", "tangent"):
+    for name in ("output", "causal", "pool", "stable", "tangent"):
         assert measured[name] < 1e-5, name
     assert measured["memory"] < 0.6
 

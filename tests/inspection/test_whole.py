@@ -51,6 +51,24 @@ def test_the_report_leads_with_a_band_and_a_classifiers_two_margins(monkeypatch)
         studies.probe(margin=0.0)
 
 
+def test_a_stable_classifiers_report_has_its_global_constant_and_its_margins_in_w1(
+    tmp_path, monkeypatch, capsys
+):
+    """The logits are the mean distances to 1 and to -1, and the mean is 0.3."""
+    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    monkeypatch.chdir(tmp_path)
+    cones = mf.stable.Potentials([[1.0], [-1.0]], [[-9.0, 9.0], [9.0, -9.0]], [0.0, 0.0], 0.1)
+    mf.save("stable.safetensors", cones)
+    (tmp_path / "cloud.csv").write_text("x\n0.1\n0.5\n")
+    assert main(["probe", "cloud.csv", "--model", "stable.safetensors"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "The global constant in W1 is at least 1.41 and at most 1.42" in printed
+    found = mf.Report.load("reports/probe").results["tokens"]["sensitivity"]
+    assert found["global_constants"]["holds"]
+    in_w1 = found["prediction_in_w1"]
+    assert 0.299 < in_w1["certified_margin"] <= in_w1["flip_margin"] < 0.302
+
+
 def test_cross_attention_is_probed_on_both_sides(monkeypatch):
     monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
     rng = np.random.default_rng(0)

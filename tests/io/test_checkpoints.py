@@ -49,6 +49,12 @@ def every_layer(dtype="float32"):
         "image": mf.TokenModel(patches, mf.Transformer(attention(2)), mf.MLP(up, down, "gelu")),
         "measure": mf.Measure(draw(3, 2), [1, 0, 2], positions=[2, 0, 1]),
         "pool": mf.Sum(mf.Pool(), mf.Transformer(mf.Pool("last"), mf.Linear(draw(4, 4)))),
+        "stable": mf.Transformer(
+            mf.stable.Capped(mf.stable.GaussianAttention(draw(4, 2, 3), draw(2), draw(2)), 1.5),
+            mf.stable.Centre(draw()),
+            mf.stable.Potentials(draw(5, 4), draw(5, 12), draw(12), temperature=0.3),
+            mf.stable.MaxMin(2, 3, 2, temperature=0.2),
+        ),
     }
 
 

@@ -45,6 +45,7 @@ USES = {
     "pool": lambda layer, x: layer(mf.Measure(x, [1, 2, 5], positions=[1, 2, 0])).points,
     "pair": lambda model, x: model(x[0], types=x[1]),
     "resampled": lambda model, pixels: model(pixels),
+    "stable": lambda model, x: model(mf.Measure(x, [1, 2, 5], positions=[1, 2, 0])).points,
     "flow": on_cloud,
     "reasoner": two_steps,
 }

@@ -155,6 +155,12 @@ def test_positions_are_compared_one_by_one():
     assert found.distance == pytest.approx(0.5 * np.sum(1 / np.arange(1, 9)), rel=1e-3)
 
 
+def test_one_restart_is_enough_for_a_curve_in_w1():
+    double, mu = mf.Linear([[2.0]]), mf.Measure([0.0, 1.0])
+    curve = probes.sensitivity(KEY, double, mu, margins=[0.01, 0.1], metric="w1", restarts=1)
+    assert curve.lower == pytest.approx([0.02, 0.2], rel=1e-3)
+
+
 def test_a_map_that_only_reweights():
     def tilt(mu):
         return mf.Measure(jnp.array([0.0, 1.0]), log_weights=jnp.array([0, 8 * mu.points[1, 0]]))
