@@ -3,7 +3,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.11
 NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
-PYTEST := pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: probe test test-hub test-manual test-versions test-oldest test-newest lint docs bench
 
@@ -14,7 +14,7 @@ probe: .venv/.has-hub .venv/.has-files
 test test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
 
 test: .venv/.has-dev
-	$(BIN)/$(PYTEST) $(ARGS)
+	$(BIN)/$(PYTEST) $(if $(FULL_XLA),,-m "not hub and not full_xla") $(ARGS)
 
 test-hub: .venv/.has-dev
 	$(BIN)/pytest -m hub $(ARGS)

@@ -10,6 +10,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/prediction.md
+      - tutorials/stable-classifier.md
       - tutorials/new-layer.md
       - tutorials/cross-attention.md
       - tutorials/gpt2.md
@@ -19,6 +20,7 @@ nav:
       - command-line.md
       - certificates.md
       - probes.md
+      - stable.md
       - transport.md
       - pretrained.md
       - compression.md
@@ -33,6 +35,7 @@ nav:
   - Studies:
       - studies/stability.md
       - studies/approximation.md
+      - studies/certified.md
       - studies/smoothness.md
       - studies/arithmetic.md
       - studies/search-shift.md
@@ -51,6 +54,7 @@ nav:
           - api/sampling.md
           - api/bounds.md
           - api/probes.md
+          - api/stable.md
           - api/training.md
           - api/tasks.md
           - api/reasoning.md

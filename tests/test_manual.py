@@ -23,8 +23,8 @@ HUB_NAME = re.compile(
 )
 GPT2, PREDICTION = "docs/tutorials/gpt2.md", "docs/tutorials/prediction.md"
 # Each of these takes ten seconds or more, so `make test-manual` runs them.
-COSTLY = {f"docs/{name}.md" for name in ("backends", "compression", "control", "probes")}
-COSTLY |= {f"docs/tutorials/{name}.md" for name in ("certified-training", "cross-attention")}
+COSTLY = {f"docs/{name}.md" for name in ("backends", "compression", "control", "probes", "stable")}
+COSTLY |= {page for page in PAGES if "tutorials" in page} - {GPT2, PREDICTION}
 on_request = pytest.mark.skipif(not os.environ.get("ALL_EXAMPLES"), reason="set ALL_EXAMPLES=1")
 
 

@@ -33,6 +33,11 @@ def library_for(*arguments: Any) -> ModuleType:
     return np if is_concrete(arguments) else jnp
 
 
+def ambient(leaf: Any) -> jax.Array:
+    """Return a JAX array, in the default float type if it holds floats."""
+    return jnp.asarray(leaf, float if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) else None)
+
+
 def special(array: Array) -> ModuleType:
     """Return the `scipy.special` of an array's library."""
     import jax.scipy.special

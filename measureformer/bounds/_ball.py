@@ -1,6 +1,7 @@
 """Lipschitz constants over all measures on a ball."""
 
 import dataclasses
+import functools
 import math
 from typing import Literal
 
@@ -55,7 +56,8 @@ def log_lipschitz(
     A mean `Pool` has the constant 1. One that takes the first or last token counts as a mask, and
     has the constant `length`.
 
-    The layers of `stable`, and any of your own that declare their `Constants`, need no ball.
+    The layers of `stable`, and any of your own that declare their `Constants`, need no ball. If
+    they read positions, the constant is again position by position, but for any masses.
 
     Under `jit`, `vmap` and `grad` it is computed in JAX's float type, and a bad value gives `inf`.
 
@@ -108,12 +110,12 @@ def _log_constant(
         cause = masked.mask_name if isinstance(masked, Pooling) else "a causal or windowed layer"
         cause = "uniform=True" if uniform else cause
         raise ValueError(f"With {cause}, the constant depends on the token count: pass length=n.")
-    xp, shape = circuit.xp, {"length": length or 1, "uniform": uniform}
-    context = Ball.of(xp.asarray(radius), moves=side != "queries", **shape)
+    xp, ball = circuit.xp, functools.partial(Ball.of, length=length or 1, uniform=uniform)
+    context = ball(xp.asarray(radius), moves=side != "queries")
     if side == "both" and query_radius is None:
         return round_up(circuit.run(context).log_gain)
     radius = radius if query_radius is None else query_radius
-    queries = Ball.of(xp.asarray(radius), moves=side != "context", **shape)
+    queries = ball(xp.asarray(radius), moves=side != "context")
     return round_up(circuit.run(context, queries).log_gain)
 
 

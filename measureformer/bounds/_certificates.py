@@ -211,7 +211,8 @@ def certified_margin(
     """Return a distance from `mu` within which a classifier keeps its label. Proven.
 
     A classifier holds its logits in row 0 of its output, as one that ends in `Pool` and a head
-    does. `probes.flip` finds the matching upper bound: a move that does change the label.
+    does. `probes.flip` finds the matching upper bound: a move that does change the label. The
+    margin is that of the model in exact arithmetic, which bfloat16 can be far from.
 
     Args:
         model: Any composition of this library's layers.

@@ -16,7 +16,7 @@ import numpy as np
 
 from measureformer._base import is_concrete
 from measureformer.bounds import _parts
-from measureformer.bounds._arrays import Array, differentiable_once, least
+from measureformer.bounds._arrays import Array, ambient, differentiable_once, least
 from measureformer.bounds._declared import Declared, declares, read_declared
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.core import MLP, Attention, Layer, Linear, Measure, Norm, Pool, TokenModel, walk
@@ -99,11 +99,7 @@ def evaluate(bound: Callable[..., Array], model: Layer, *data: Any, **options: A
         return bound(Circuit(model), *data, **options)
     for layer in walk.leaves(model):
         _reader(layer)
-    return _traced(bound, tuple(options.items()), *jax.tree.map(_ambient, (model, *data)))
-
-
-def _ambient(leaf: Any) -> jax.Array:
-    return jnp.asarray(leaf, None if jnp.issubdtype(jnp.result_type(leaf), jnp.integer) else float)
+    return _traced(bound, tuple(options.items()), *jax.tree.map(ambient, (model, *data)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

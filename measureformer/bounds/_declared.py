@@ -8,10 +8,9 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from measureformer.bounds._arrays import Array
+from measureformer.bounds._arrays import Array, ambient
 from measureformer.bounds._numbers import as_array, read_number
 from measureformer.core import Layer, walk
 
@@ -20,13 +19,16 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    """What a layer promises for all measures μ and ν, all queries x and x', and any positions:
+    """A layer's promise, for all measures μ and ν and all queries x and x'.
 
         |Γ(μ, x) - Γ(ν, x')| ≤ queries · |x - x'| + context · W1(μ, ν).
 
     Return it from a method `global_constants(self)`, written with `jax.numpy`, and the bounds
     compose the layer with any other. They take the promise on trust: `probes.global_constants`
     tests it. A subclass may compute anything, so it must declare its constants again.
+
+    If the layer reads positions, the promise is for moves that keep them, and so are the bounds. A
+    certificate with `metric="w1"` then gives none.
 
     Attributes:
         queries: The constant in the query. At 0 the output is a point mass, as a classifier's is.
@@ -125,4 +127,6 @@ def in_float64() -> Iterator[None]:
 
 def widened(model: T) -> T:
     """Return a model with finite float64 weights. Call it under `in_float64`."""
-    return jax.tree.map(lambda leaf: jnp.asarray(as_array(leaf, "the model's weights")), model)
+    for leaf in jax.tree.leaves(model):
+        as_array(leaf, "the model's weights")
+    return jax.tree.map(ambient, model)

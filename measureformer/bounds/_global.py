@@ -8,14 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import kernels
-from measureformer.bounds._arrays import Array, library, library_for, root, slack
+from measureformer.bounds._arrays import (
+    Array,
+    ambient,
+    constant,
+    epsilon,
+    library,
+    library_for,
+    root,
+    slack,
+)
 from measureformer.bounds._ball import Ball
 from measureformer.bounds._circuit import Circuit, are_valid, evaluate
 from measureformer.bounds._declared import Constants, in_float64, widened
 from measureformer.bounds._numbers import exp, largest, norm, round_up, saturating, smaller
 from measureformer.bounds._parts import NotCovered
 from measureformer.bounds._prediction import contrasts
-from measureformer.core import Layer, Measure, walk
+from measureformer.core import Layer, Measure
 
 
 @saturating
@@ -26,8 +35,8 @@ def global_constants(model: Layer) -> Constants:
         return Constants(math.inf, math.inf, math.inf)
     moving, still = Ball.of(math.inf, moves=True), Ball.of(math.inf, moves=False)
     outputs = circuit.run(still, moving), circuit.run(moving, still), circuit.run(moving)
-    gains = (float(exp(round_up(output.log_gain))) for output in outputs)
-    return Constants(*gains, float(circuit.run(Ball.of(0.0, moves=False)).radius))
+    queries, context, both = (float(exp(round_up(output.log_gain))) for output in outputs)
+    return Constants(queries, context, both, float(_size_without_cancelling(circuit, 0.0)))
 
 
 def reach(cloud: Measure) -> Array:
@@ -50,14 +59,31 @@ def log_w1_constant(
             f"radius is {radius:.6g}, and the atoms reach {reach(mu):.6g} from the origin; "
             "pass a radius that holds them all."
         )
-    found = _log_constant(model, mu, queries, xp.maximum(radius, reach(mu)), of_lead)
-    return xp.asarray(math.inf) if walk.reads_positions(model) else found
+    # In W1 mass may change its position for nothing.
+    if _uses_positions(model, mu, queries):
+        return xp.asarray(math.inf)
+    return _log_constant(model, mu, queries, xp.maximum(radius, reach(mu)), of_lead)
+
+
+def _uses_positions(model: Layer, mu: Measure, queries: Measure | None) -> bool:
+    """Look at what the model computes, since a user's layer may read them. Raise on a misfit."""
+    clouds = [cloud for cloud in (mu, queries) if cloud is not None]
+
+    def output(positions: list[Any]) -> Any:
+        pairs = zip(clouds, positions, strict=True)
+        return model(*(cloud.replace(positions=own) for cloud, own in pairs)).points
+
+    program = jax.make_jaxpr(output)([cloud.positions for cloud in clouds]).jaxpr
+    return any(
+        given is read for given in program.invars for step in program.eqns for read in step.invars
+    )
 
 
 def log_moving_constant(
     model: Layer, mu: Measure, margin: Array, queries: Measure | None, *, of_lead: bool = False
 ) -> Array:
     """Likewise for tokens that each move by at most `margin`, and so keep their positions."""
+    jax.eval_shape(type(model).__call__, model, mu, queries)  # raises if they do not fit
     return _log_constant(model, mu, queries, reach(mu) + margin, of_lead)
 
 
@@ -65,7 +91,6 @@ def log_moving_constant(
 def _log_constant(
     model: Layer, mu: Measure, queries: Measure | None, radius: Array, of_lead: bool
 ) -> Array:
-    jax.eval_shape(type(model).__call__, model, mu, queries)  # raises if they do not fit
     query_radius = None if queries is None else reach(queries)
     try:
         return evaluate(_log_gain, model, radius, query_radius, of_lead=of_lead)
@@ -111,28 +136,41 @@ def margin_of_each_token(model: Layer, mu: Measure, log_share: Array) -> Array:
 
 def _margin(lead: Array, mu: Measure, log_constant: Array) -> Array:
     # Rounding inside the model acts as a move of each token by a few spacings of its own length.
-    xp = library(lead, log_constant)
-    lengths = norm(xp.asarray(mu.points, float))
-    rounding = slack(lead) * xp.exp(xp.asarray(mu.log_weights, float)) @ lengths
-    return lead * exp(-log_constant) - rounding
+    return lead * exp(-log_constant) - slack(lead) * _mean_length(mu)
 
 
+def _mean_length(mu: Measure) -> Array:
+    xp = library_for(mu)
+    return xp.exp(xp.asarray(mu.log_weights, float)) @ norm(xp.asarray(mu.points, float))
+
+
+@saturating
 def _least_lead(model: Layer, mu: Measure) -> Array:
     """Return the label's lead over the nearest class, less rounding."""
+    found: Array
     if library_for(model, mu) is np:
         with in_float64(), kernels.reference(True):
-            logits = np.asarray(_normalised_logits(widened(model), jax.tree.map(np.asarray, mu)))
+            found = np.asarray(_normalised_logits(widened(model), mu))
     else:
-        logits = jnp.where(are_valid(model, mu), _normalised_logits(model, mu), jnp.nan)
-    return -largest(-contrasts(logits) @ logits) - 2 * slack(logits) * largest(abs(logits))
+        found = jnp.where(are_valid(model, mu), _normalised_logits(model, mu), jnp.nan)
+    try:
+        terms = constant(evaluate(_size_without_cancelling, model, _mean_length(mu)))
+    except NotCovered:  # Then there is no constant either.
+        terms = math.inf
+    terms = library(found).where(terms < math.inf, terms, 0)
+    rounding = 2 * slack(found) * largest(abs(found)) + 4 * epsilon(found) * terms
+    return -largest(-contrasts(found) @ found) - rounding
+
+
+def _size_without_cancelling(circuit: Circuit, length: Array) -> Array:
+    return circuit.run(Ball.of(circuit.xp.asarray(length), moves=False)).radius
 
 
 @jax.jit
 def _normalised_logits(model: Layer, mu: Measure) -> jax.Array:
-    points, log_weights = jnp.asarray(mu.points, float), jnp.asarray(mu.log_weights, float)
-    mu = mu.replace(points=points, log_weights=jax.nn.log_softmax(log_weights))
+    model, mu = jax.tree.map(ambient, (model, mu))
     with jax.default_matmul_precision("highest"):
-        return logits(jax.tree.map(lambda leaf: jnp.asarray(leaf, float), model), mu)
+        return logits(model, mu.replace(log_weights=jax.nn.log_softmax(mu.log_weights)))
 
 
 def logits(model: Layer, mu: Measure) -> Any:

@@ -42,7 +42,7 @@ def lead(answer: Answer, subject: str, on_proof: str = "") -> Iterator[Section]:
     if answer.prediction:
         yield _prediction(answer.prediction, answer.prediction_in_w1)
     if answer.constants:
-        yield _constants(answer.constants)
+        yield _constants(answer.constants, answer.tokens.mu.positions is not None)
 
 
 def informs(answer: Answer, k: int) -> bool:
@@ -89,7 +89,7 @@ def _prediction(found: Prediction, in_w1: Prediction | None) -> Section:
     return Section(f"The prediction is label {found.label}", text, table, summary=True)
 
 
-def _constants(found: probes.GlobalConstants) -> Section:
+def _constants(found: probes.GlobalConstants, has_positions: bool) -> Section:
     names = {"both": "all tokens", "context": "the context alone", "queries": "a query alone"}
     sides = [side for side in names if side in found.pairs]
     lower = {side: down(found.witnessed[side]) for side in sides}
@@ -101,6 +101,9 @@ def _constants(found: probes.GlobalConstants) -> Section:
         "apart: points may move, appear, vanish or change weight. The witnesses come from a search "
         "over all small measures, and need not resemble these tokens."
     )
+    if has_positions:
+        title += ", position by position"
+        text += " These tokens have positions, so each position must keep its mass."
     if not found.holds:
         text += " A witness exceeds its bound. If a layer of your own declares constants, test it "
         text += "alone with probes.global_constants."

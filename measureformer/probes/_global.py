@@ -86,7 +86,8 @@ def global_constants(
     Gradient ascent moves and reweights four atoms and a query, so that a move of one of them is
     stretched most. It starts near the given tokens, at scales from a thousandth to a hundred times
     their spread. Exact transport in float64 confirms each ratio. The search is local: it can refute
-    a declaration, and never prove one.
+    a declaration, and never prove one. Positions stay fixed, and measures that have them are
+    compared position by position.
 
     Args:
         key: A random key.

@@ -223,7 +223,11 @@ class GaussianAttention(Layer, tag="gaussian-attention"):
         return summed(jnp.maximum(-steps, _DIP * steps)), summed(jnp.maximum(steps, -_DIP * steps))
 
     def _corners(self, push: jax.Array, pull: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the two worst cases. One head cannot push and pull its hardest at once."""
+        """Return the two worst cases.
+
+        At any gap, the shares of its push and its pull that one head reaches sum to at most
+        e^(_DIP / 2) = 1.24998. The constant is convex, so the corners of that region decide.
+        """
         other = 0.25 if len(self.steps) == 1 else 1
         return jnp.stack([push, other * push]), jnp.stack([other * pull, pull])
 

@@ -36,17 +36,17 @@ class Examples:
             # On a grid each potential is computed once, and a cloud costs only a weighted sum.
             if len(grid) <= (batch or _BATCH) * self._width:
                 self._grid, self._rows = grid, np.split(rows.ravel(), np.cumsum(sizes)[:-1])
-        usual = _BATCH if self._grid is None else _BATCH_ON_A_GRID
-        self._batch = min(batch or usual, len(self._clouds))
+        self._batch = batch or (_BATCH if self._grid is None else _BATCH_ON_A_GRID)
 
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def draw(self, rng: np.random.Generator, *, least: int = 1) -> tuple[np.ndarray, ...]:
         """Return a batch's points, log-weights and labels. A grid's points have no batch axis."""
-        chosen = rng.choice(len(self._clouds), self._batch, replace=False)
+        count = min(max(self._batch, least), len(self._clouds))
+        chosen = rng.choice(len(self._clouds), count, replace=False)
         if self._grid is None:
             fitted = [self._clouds[k].resized(self._width, rng) for k in chosen]
             points, weights = map(np.stack, zip(*fitted, strict=True))
         else:
-            points, weights = self._grid, np.zeros((self._batch, len(self._grid)))
+            points, weights = self._grid, np.zeros((count, len(self._grid)))
             for row, k in zip(weights, chosen, strict=True):
                 np.add.at(row, self._rows[k], self._clouds[k].weights)
         with np.errstate(divide="ignore"):

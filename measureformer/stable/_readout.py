@@ -105,7 +105,8 @@ class Potentials(Layer, tag="potentials"):
 
     def global_constants(self) -> Constants:
         """Return the layer's proven constants."""
-        at_origin = self._values(jnp.zeros_like(self.anchors[:1]))[0] + self.bias
+        # The terms count in full, so that the certificates allow for rounding if they cancel.
+        at_origin = abs(self._values(jnp.zeros_like(self.anchors[:1]))[0]) + abs(self.bias)
         return EntryConstants(
             queries=0.0,
             context=math.sqrt(len(self.bias)),

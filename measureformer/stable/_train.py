@@ -11,7 +11,7 @@ import numpy as np
 
 from measureformer import training
 from measureformer._base import generator, require_positive, require_sizes
-from measureformer.core import Layer, Measure, Transformer
+from measureformer.core import Layer, Measure, Transformer, walk
 from measureformer.stable._examples import Examples
 from measureformer.stable._loss import certified_scores, shortfall
 from measureformer.stable._readout import MaxMin, Potentials
@@ -105,6 +105,8 @@ def train_classifier(
         require_positive(margin=margin)
     if not isinstance(body, Layer | None):
         raise TypeError(f"body must be a Layer, not a {type(body).__name__}; see mf.Transformer.")
+    if body is not None and walk.reads_positions(body):
+        raise ValueError("A body that reads positions has no constant in W1; remove its mask.")
     examples = Examples(clouds, labels, batch_size, share=body is None)
     start_key, batch_key = jax.random.split(key)
     frame, weights = _start(generator(start_key), examples, body, anchors, maxima * minima)
@@ -114,8 +116,7 @@ def train_classifier(
         return Transformer(*weights.body, frame.potentials(weights), head)
 
     if body is not None:
-        first = clouds[0].replace(positions=None)
-        certified_scores(classifier(weights), first)  # raises if there is no constant
+        certified_scores(classifier(weights), frame.input_mean)  # raises if there is no constant
 
     def loss(weights: _Weights, batch: tuple[jax.Array, ...]) -> jax.Array:
         model, (points, log_weights, labels) = classifier(weights), batch
@@ -128,7 +129,7 @@ def train_classifier(
         reached = _AMBITION * jnp.mean(first - second) + 1e-6
         aim = reached if margin is None else margin / frame.spread
         value = jax.vmap(shortfall, (0, 0, None, None))(scores, labels, aim, aim / 2).mean()
-        # Only the record is divided: an early, tiny aim would leave huge gradients in Adam's memory.
+        # Only the record is divided: an early, tiny aim would leave Adam with huge moments.
         return value + jax.lax.stop_gradient(value / aim - value)
 
     warm_up = min(20, steps // 2)
@@ -157,7 +158,7 @@ def _start(
     rng: np.random.Generator, examples: Examples, body: Layer | None, anchors: int, per_class: int
 ) -> tuple[_Frame, _Weights]:
     """Put the anchors on atoms, and give each potential a mean of 0."""
-    points, log_weights, _ = examples.draw(rng)
+    points, log_weights, _ = examples.draw(rng, least=32)
     points = np.broadcast_to(points, (*log_weights.shape, points.shape[-1]))
     layers = () if body is None else (body,)
     input_mean = Measure(np.tensordot(np.exp(log_weights) / len(points), points, 2)[None])

@@ -83,6 +83,28 @@ def test_a_concrete_model_is_bounded_on_the_host_even_inside_a_trace():
         assert jax.jit(lambda x: x * constant(model))(1.0) == 2
 
 
+def test_a_layer_that_reads_positions_is_certified_only_for_moves_that_keep_them():
+    """Reweighting two atoms at one point costs no W1, and would change the label."""
+
+    class Placed(mf.Layer):
+        table: jax.Array
+        order: jax.Array
+
+        def at(self, mu, x, positions=None):
+            return x[:, self.order] + (0 if positions is None else self.table[positions])
+
+        def global_constants(self):
+            return bounds.Constants(1.0, 0.0)
+
+    placed = Placed(jnp.array([[0.0], [10.0]]), jnp.array([0]))
+    model = mf.Transformer(placed, mf.Pool(), mf.Linear([[1.0, -1.0]], [-4.0, 4.0]))
+    mu = mf.Measure([0.0, 0.0], positions=[0, 1])
+    assert bounds.certified_margin(model, mu, metric="w1") == 0
+    assert bounds.certified_margin(model, mu) == pytest.approx(1)
+    assert bounds.certified_margin(model, mf.Measure([0.0]), metric="w1") == pytest.approx(4)
+    assert bounds.output_distance(HONEST, mu, margin=1.0, metric="w1") == pytest.approx(5)
+
+
 def test_a_subclass_and_a_bad_declaration_are_refused():
     class Steeper(Affine):
         def at(self, mu, x, positions=None):

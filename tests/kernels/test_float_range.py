@@ -170,6 +170,7 @@ def test_the_fused_kernels():
     assert not {name: parts for name, parts in wrong.items() if parts}
 
 
+@pytest.mark.full_xla
 def test_interpolation():
     """Its checks accept 2e-5 in the output, and a digit or two less in derivatives."""
     cases = sweep(draw(3, 2048, 600), "f4")

@@ -24,6 +24,7 @@ print(re.search(r"VmHWM:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="measures host memory")
+@pytest.mark.full_xla
 def test_a_long_layer_and_its_gradient_keep_the_process_small():
     command = [sys.executable, "-c", LAYER_AND_GRADIENT]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)

@@ -169,3 +169,14 @@ def test_traced_bounds_and_their_gradients_are_the_eager_ones():
         assert slope == pytest.approx((above - below) * 128, rel=1e-2)
     assert np.isfinite(slopes).all()
     assert values[3].tolist() == [math.inf, math.inf, 0]
+
+
+def test_a_traced_margin_allows_for_large_terms_that_cancel():
+    @jax.jit
+    def margin(far):
+        anchors, offsets = far * jnp.array([[1.0], [-1.0]]), [[-3.5, 3.5], [3.5, -3.5]]
+        cones = stable.Potentials(anchors, offsets, -far * jnp.ones(2))
+        return bounds.certified_margin(cones, mf.Measure([0.003]), metric="w1")
+
+    assert margin(1.0) == pytest.approx(0.003, rel=0.01)
+    assert all(margin(far) <= 0.003 for far in np.geomspace(1, 1e6, 40).tolist())

@@ -71,11 +71,13 @@ def test_two_clouds_share_their_distance_and_the_model_saves(tmp_path):
     )
 
 
-def test_a_body_is_trained_and_pays_for_its_constant():
-    fit = stable.train_classifier(KEY, *stretched(64, shift=8), body=stable.Centre(0.5), **SMALL)
-    strength = float(fit.model[0].strength)
-    assert 0.7 < strength < 1.1
-    clouds, labels = stretched(20, shift=8, seed=1)
+@pytest.mark.parametrize(("shift", "needed"), [(2, 1), (0, 0)])
+def test_a_body_is_kept_only_if_it_pays_for_its_constant(shift, needed):
+    options = SMALL | {"steps": 300, "body": stable.Centre(0.5)}
+    fit = stable.train_classifier(KEY, *stretched(64, shift=shift), **options)
+    strength = abs(float(fit.model[0].strength))
+    assert strength == pytest.approx(needed, abs=0.2)
+    clouds, labels = stretched(20, shift=shift, seed=1)
     logits = np.sort(fit.model(clouds[0]).points[0])
     expected = (logits[1] - logits[0]) / (2 * (1 + strength))
     assert margins(fit.model, clouds, labels)[0] == pytest.approx(expected, rel=1e-3)
@@ -115,6 +117,8 @@ SOFTMAX = mf.Attention.from_matrices([[1.0]], [[1.0]])
         (TWO, [0, 1], {"margin": 0.0}, "margin must be"),
         (TWO, [0, 1], {"body": [SOFTMAX]}, "must be a Layer"),
         (TWO, [0, 1], {"body": SOFTMAX}, "no global W1 constant"),
+        (iter(TWO), [0, 1], {"body": SOFTMAX, "batch_size": 1}, "no global W1 constant"),
+        (TWO, [0, 1], {"body": SOFTMAX.replace(causal=True)}, "remove its mask"),
     ],
 )
 def test_bad_training_input_is_named(clouds, labels, options, message):

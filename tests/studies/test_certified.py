@@ -9,6 +9,7 @@ import measureformer as mf
 from measureformer import studies
 from measureformer.studies._certified import _clusters, _data, _softmax
 from measureformer.studies._certified._neighbours import Neighbours
+from measureformer.studies._certified._study import _claims
 
 
 def test_a_smoke_run_makes_its_claims_and_no_guarantee_fails():
@@ -24,6 +25,8 @@ def test_a_smoke_run_makes_its_claims_and_no_guarantee_fails():
     sampling = report.results["classifiers"]["digits"]["potentials"]["runs"][0]["sampling"]
     assert np.all(np.array(sampling["change"]) < sampling["expected_bound"])
     assert report.to_html().count("<img") == 3
+    report.results["classifiers"]["digits"]["potentials"]["least_gap"] = 0.0
+    assert not {c.name: c.holds for c in _claims(report.results)}["flips-beyond-certificates"]
 
 
 def test_the_pruned_search_finds_the_neighbours_that_a_full_one_does():

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import measureformer as mf
 from tests.transport.references import arrays, assert_holds, divergence, exact, random_pair
 
 
+@pytest.mark.full_xla
 def test_on_four_devices():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     command = [sys.executable, "-m", "tests.transport.test_sharded"]

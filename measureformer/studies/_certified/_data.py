@@ -23,7 +23,7 @@ class Split:
 
 @functools.lru_cache(maxsize=1)
 def load(name: str, seed: int, count: int | None) -> Split:
-    """Shuffle a set of pictures, keep `count` of them, and hold out a quarter; of MNIST, a fifth."""
+    """Shuffle the pictures, keep `count` of them, and hold out a quarter; of MNIST, a fifth."""
     pictures, labels = _pictures(name)
     order = np.random.default_rng(seed).permutation(len(labels))[:count]
     clouds = list(map(as_patches if name == "patches" else as_pixels, pictures[order]))

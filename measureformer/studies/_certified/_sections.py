@@ -59,6 +59,7 @@ def _accuracy(classifiers: Classifiers, repeats: int) -> Section:
                 ax.plot(grid, 100 * shares, style, color=color, label=label)
         ax.set(title=TITLES[name], xlabel=f"W1 margin, in {UNITS[name]}", ylim=(0, 101))
         for kind, found in models.items():
+            counts = len(found["runs"][0]["margins"]), len(found["attacked"]["flips"])
             margin = None if kind == "softmax" else found["margin"]
             figures = (
                 100 * found["accuracy"],
@@ -67,22 +68,23 @@ def _accuracy(classifiers: Classifiers, repeats: int) -> Section:
                 found["gap"],
                 found["constant"],
             )
-            rows.append([TITLES[name], _CLASSIFIERS[kind], *figures])
+            rows.append([TITLES[name], _CLASSIFIERS[kind], *figures, *counts])
     axes[0].set(ylabel="held-out accuracy, %")
     legend = axes[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=2 * min(len(axes), 2), frameon=False)
     text = (
         "A cloud is certified at a margin if its label is right, and is proven to stay so under "
         "any change of that size in W1: points may move, appear, vanish or change weight. It is "
-        "attacked if `probes.flip` found such a change. The true robust accuracy lies between the "
-        "two curves, which are on the same clouds.\n\n"
-        f"Accuracies and certified margins are medians over {repeats} trainings, on all held-out "
-        "clouds, and a wrong label counts as the margin 0. Each training's model is attacked on a "
-        "few clouds of its own. The gap is the median of a cloud's flip over its certificate. The "
-        "last column is the proven constant of the layers before the potentials. The softmax "
+        "attacked if probes.flip found such a change. The two solid curves are on the same clouds, "
+        "and their true robust accuracy lies between them. The other curves have their own.\n\n"
+        f"Accuracies and certified margins are medians over {repeats} trainings, and a wrong label "
+        "counts as the margin 0. The flip is a median over the clouds that were attacked, which "
+        "differ from one training to the next, and the gap is that of a cloud's flip over its "
+        "certificate. The constant is that of the layers before the potentials. The softmax "
         "transformer has no useful certificate."
     )
     columns = ["data", "model", "accuracy, %", "certified", "flip", "gap", "constant"]
+    columns += ["clouds", "attacked"]
     return Section("Certified accuracy", text, Table(columns, rows), figure)
 
 
@@ -101,9 +103,11 @@ def _flips(classifiers: Classifiers) -> Section:
         before, after, weights = (np.array(example[key]) for key in ("before", "after", "weights"))
         areas = 2000 * weights
         moved = np.linalg.norm(after - before, axis=1) > 0.05
-        left.scatter(*before.T, areas, color=REFERENCE, linewidths=0)
-        right.scatter(*after[~moved].T, areas[~moved], color=REFERENCE, linewidths=0)
-        right.scatter(*after[moved].T, areas[moved], color=WITNESSED, linewidths=0)
+        left.scatter(before[:, 0], before[:, 1], areas, color=REFERENCE, linewidths=0)
+        right.scatter(
+            after[~moved, 0], after[~moved, 1], areas[~moved], color=REFERENCE, linewidths=0
+        )
+        right.scatter(after[moved, 0], after[moved, 1], areas[moved], color=WITNESSED, linewidths=0)
         right.plot(
             *np.stack([before[moved], after[moved]]).transpose(2, 0, 1), color=WITNESSED, lw=0.8
         )

@@ -175,8 +175,8 @@ def _claims(results: dict[str, Any]) -> Iterator[Claim]:
 
     stable = [models["potentials"] for models in results["classifiers"].values()]
     statement = "No attack changes a label within its certified margin (proven / witnessed)."
-    closest = min(found["least_gap"] or math.inf for found in stable)
-    yield guarantee("flips-beyond-certificates", statement, 1 / closest)
+    if gaps := [found["least_gap"] for found in stable if found["least_gap"] is not None]:
+        yield guarantee("flips-beyond-certificates", statement, 1 / max(min(gaps), 1e-300))
     statement = "Sampling moves no logit further than it moves the cloud in W1 (the largest ratio)."
     share = max(found["runs"][0]["sampling"]["largest_share"] for found in stable)
     yield guarantee("sampling-under-bound", statement, share)

@@ -62,7 +62,7 @@ def run(
         for k in track([k for k in attacked.tolist() if right[k]], "attacks")
     }
     found |= {"margins": margins, "attacked": attacked}
-    found["flips"] = [flips[k].margin if right[k] else 0.0 for k in attacked]
+    found["flips"] = [flips[k].margin if right[k] else 0.0 for k in attacked.tolist()]
     if kind == "potentials" and repeat == 0:
         found["sampling"] = _sampling(generator(key), model, split.held_out[:_SAMPLED_CLOUDS])
         found["examples"] = [_example(flips[k], margins[k]) for k in list(flips)[:2]]
