@@ -8,7 +8,7 @@ import numpy as np
 from measureformer import bounds, probes
 from measureformer._base import stage
 from measureformer.core import Layer, Measure, Pool, walk
-from measureformer.inspection._findings import Answer, Prediction, affordable
+from measureformer.inspection._findings import Answer, Prediction, affordable, pinned_margin
 from measureformer.inspection._tokens import TokenSet, from_cloud
 
 # An attack calls the model thousands of times, so a large cloud is thinned again.
@@ -37,9 +37,7 @@ def of_cloud(
     budgets = _curve(
         key, model, tokens.mu, margins=margins, queries=fixed, metric="w1", radius=tokens.radius
     )
-    if margin is None:  # The largest that is still pinned down.
-        pinned = margins[each.upper <= 2 * each.lower]
-        margin = float(pinned.max(initial=margins[0]))
+    margin = pinned_margin(each, margins[0]) if margin is None else margin
     constants = prediction = in_w1 = None
     if bounds.any_declares(model):
         with stage("the global constants"):
@@ -73,13 +71,5 @@ def _prediction(
 ) -> Prediction:
     """Bracket the least move that changes a classifier's label."""
     with stage("the prediction's margins"):
-        flip = probes.flip(key, model, mu, metric=metric)
-        try:
-            proven, refusal = (
-                bounds.certified_margin(model, mu, metric=metric, seconds=_SECONDS),
-                "",
-            )
-        except bounds.NotCovered as reason:
-            proven, refusal = 0.0, str(reason)
-    assert flip.labels is not None
-    return Prediction(flip.labels[0], proven, refusal, flip)
+        attacked = Prediction(probes.flip(key, model, mu, metric=metric))
+        return attacked.certified(model, mu, seconds=_SECONDS)

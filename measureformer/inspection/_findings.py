@@ -5,12 +5,12 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from measureformer import bounds, io, probes
-from measureformer.core import Measure
+from measureformer.core import Layer, Measure
 from measureformer.inspection._tokens import TokenSet
 
 Metric = Literal["w1", "w2"]
@@ -43,10 +43,34 @@ def affordable() -> Iterator[None]:
 class Prediction:
     """A classifier's label, the margin within which it provably stays, and a move that flips it."""
 
-    label: int
-    proven: float
-    refusal: str
     flip: probes.Attack
+    proven: float = 0.0
+    refusal: str = ""
+
+    @property
+    def label(self) -> int:
+        """The label before any move."""
+        assert self.flip.labels is not None
+        return self.flip.labels[0]
+
+    @property
+    def new_label(self) -> int | None:
+        """The label after the flip, if one was found."""
+        return self.flip.labels[1] if self.flip.labels and not self.flip.reason else None
+
+    def certified(self, model: Layer, mu: Measure, **limits: Any) -> Self:
+        """Add the proven margin in the flip's metric, or why there is none."""
+        options: dict[str, Any] = limits | {"metric": self.flip.metric}
+        try:
+            return dataclasses.replace(self, proven=bounds.certified_margin(model, mu, **options))
+        except bounds.NotCovered as reason:
+            return dataclasses.replace(self, refusal=str(reason))
+
+
+def pinned_margin(curve: probes.Sensitivity, otherwise: float) -> float:
+    """Return the largest margin at which the answer is known within a factor of 2."""
+    pinned = curve.margins[curve.upper <= 2 * curve.lower]
+    return float(pinned.max() if pinned.size else otherwise)
 
 
 @dataclasses.dataclass(frozen=True)

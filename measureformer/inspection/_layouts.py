@@ -34,7 +34,7 @@ def _prediction(found: Prediction) -> dict[str, Any]:
         "certified_margin": found.proven,
         "not_certified": found.refusal or None,
         "flip_margin": found.flip.margin,
-        "flip_label": found.flip.labels[1] if found.flip.labels and not found.flip.reason else None,
+        "flip_label": found.new_label,
         "shares": found.flip.shares,
     }
 

@@ -77,11 +77,8 @@ def _prediction(found: Prediction, in_w1: Prediction | None) -> Section:
     metrics = {"if each token moves by": found} | ({"or any mass, in W1": in_w1} if in_w1 else {})
     parts = metrics.values()
     rows = [["It is proven to stay", *(down(p.proven) if p.proven else None for p in parts)]]
-    flipped = [p.flip.labels[1] if p.flip.labels and not p.flip.reason else None for p in parts]
-    for label in dict.fromkeys(label for label in flipped if label is not None):
-        margins = (
-            up(p.flip.margin) if to == label else None for p, to in zip(parts, flipped, strict=True)
-        )
+    for label in dict.fromkeys(p.new_label for p in parts if p.new_label is not None):
+        margins = (up(p.flip.margin) if p.new_label == label else None for p in parts)
         rows.append([f"An attack turns it into {label}", *margins])
     remarks = dict.fromkeys(text for p in parts for text in (p.refusal, p.flip.reason or ""))
     text = "\n\n".join(["The model pools its tokens, so its output is read as logits.", *remarks])

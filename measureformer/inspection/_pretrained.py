@@ -11,7 +11,7 @@ from measureformer import bounds, io, probes
 from measureformer._base import stage
 from measureformer.core import Layer, Linear, Pool, TokenModel, Transformer, walk
 from measureformer.inspection import _verdict as says
-from measureformer.inspection._findings import Answer, Prediction, Verdict
+from measureformer.inspection._findings import Answer, Prediction, Verdict, pinned_margin
 from measureformer.inspection._scale import scale_of
 from measureformer.inspection._tokens import TokenSet, weight_count
 
@@ -110,16 +110,11 @@ def _with_margins(
 ) -> Verdict:
     with stage("searching for a move that changes the prediction"):
         flip = probes.flip(key, layer, tokens.mu, restarts=_restarts(layer, tokens))
-    assert flip.labels is not None
-    verdict = dataclasses.replace(verdict, prediction=Prediction(flip.labels[0], 0.0, "", flip))
-    question.announce(says.attack(verdict, tokens))
+    prediction = Prediction(flip)
+    question.announce(says.attack(dataclasses.replace(verdict, prediction=prediction), tokens))
     limits = question.limits(_MARGIN_SECONDS)
-    try:
-        with stage(f"proving a margin, which may take {limits['seconds']:g} s"):
-            proven, refusal = bounds.certified_margin(layer, tokens.mu, **limits), ""
-    except bounds.NotCovered as reason:
-        proven, refusal = 0.0, str(reason)
-    prediction = Prediction(flip.labels[0], proven, refusal, flip)
+    with stage(f"proving a margin, which may take {limits['seconds']:g} s"):
+        prediction = prediction.certified(layer, tokens.mu, **limits)
     verdict = dataclasses.replace(verdict, prediction=prediction)
     question.announce(says.proof(verdict))
     return verdict
@@ -143,10 +138,9 @@ def _curve(
             curve = probes.certified_curve(curve, layer, mu, **limits)
     except bounds.NotCovered as reason:
         curve = dataclasses.replace(curve, reason=str(reason))
-    if margin is None:  # The largest that is still pinned down, or else one that matters.
-        pinned = margins[curve.upper <= 2 * curve.lower]
+    if margin is None:
         felt = margins[margins >= verdict.scale.rounding].min(initial=margins[-1])
-        margin = float(pinned.max() if pinned.size else felt)
+        margin = pinned_margin(curve, felt)
     answer = Answer(tokens, margin, curve, None, None, says.noun(verdict))
     question.announce(says.certificates(answer, verdict))
     return answer

@@ -1,5 +1,6 @@
 """From labelled clouds to a certified classifier, with every length taken from the data."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -165,18 +166,9 @@ def _start(
     if body is not None:
         image = jax.jit(jax.vmap(lambda *cloud: body(_measure(*cloud)).points))
         points = np.asarray(image(points, log_weights), float)
-    points, rows = np.unique(points.reshape(log_weights.size, -1), axis=0, return_inverse=True)
-    masses = np.bincount(rows.ravel(), np.exp(log_weights).ravel()) / len(log_weights)
-    points, masses = points[masses > 0], masses[masses > 0] / masses.sum()
+    points, masses = _bulk(points.reshape(log_weights.size, -1), np.exp(log_weights).ravel())
     origin = masses @ points
-    spread = float(
-        np.hypot.reduce((np.sqrt(masses)[:, None] * (points - origin)).ravel(), initial=0)
-    )
-    if len(points) == 1 or not math.isfinite(spread):
-        raise ValueError(
-            "The atoms that reach the potentials all lie at one point, or are not finite, so "
-            "there is nothing to learn. Check the clouds, and the body if there is one."
-        )
+    spread = float(np.hypot.reduce((np.sqrt(masses)[:, None] * (points - origin)).ravel()))
     shift = origin - np.asarray(Transformer(*layers)(input_mean).points[0])
     frame, dim, size = _Frame(input_mean, shift, spread), len(origin), examples.classes * per_class
     # Places that are seldom used tell classes apart, so they get more than their share.
@@ -190,3 +182,18 @@ def _start(
     sample = Measure(points[rng.choice(len(points), 1024, p=masses)])
     means = jax.jit(Potentials.at)(frame.potentials(weights), sample, sample.points[:1])[0]
     return frame, weights._replace(bias=-means / spread)
+
+
+def _bulk(points: np.ndarray, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Merge equal atoms, and leave out strays, which would set every length."""
+    points, rows = np.unique(points[masses > 0], axis=0, return_inverse=True)
+    masses = np.bincount(rows.ravel(), masses[masses > 0])
+    if len(points) == 1 or not np.isfinite(points).all():
+        raise ValueError(
+            "The atoms that reach the potentials all lie at one point, or are not finite, so "
+            "there is nothing to learn. Check the clouds, and the body if there is one."
+        )
+    quantile = functools.partial(np.quantile, axis=0, weights=masses, method="inverted_cdf")
+    distances = np.hypot.reduce(points - quantile(points, 0.5), axis=1, initial=0)
+    near = distances <= (10 * quantile(distances, 0.95) or math.inf)
+    return points[near], masses[near] / masses[near].sum()

@@ -137,5 +137,5 @@ def test_an_attack_that_would_not_fit_is_priced_and_left_out():
 def test_a_margin_is_read_against_the_scale(proven, words):
     near = Neighbours(["c", "d"], ["a", "b"], np.array([1.0, 12.0]), np.array([False, True]))
     verdict = Verdict("classes", Scale(0.004, near))
-    verdict = dataclasses.replace(verdict, prediction=Prediction(0, proven, "", None))
+    verdict = dataclasses.replace(verdict, prediction=Prediction(None, proven))
     assert words in _verdict.proof(verdict)

@@ -56,6 +56,12 @@ def test_the_result_does_not_depend_on_the_unit_in_eight_dimensions():
     assert found[0] == pytest.approx(found[1], rel=0.02) and found[0] > 0.25
 
 
+def test_stray_points_do_not_set_the_lengths():
+    clouds = [mf.Measure([-1.0, 1.0, 1e6], [99, 99, 1]), mf.Measure([0.0])]
+    potentials = stable.train_classifier(KEY, clouds, [0, 1], steps=1).model[0]
+    assert potentials.temperature < 0.1 and abs(potentials.anchors).max() < 2
+
+
 def test_two_clouds_share_their_distance_and_the_model_saves(tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(2, 5, 2))
