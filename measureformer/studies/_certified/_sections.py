@@ -12,6 +12,7 @@ from measureformer.studies._certified._trial import SAMPLE_SIZES
 
 _CLASSIFIERS = {
     "potentials": "potentials",
+    "shifted": "potentials, with shifted copies",
     "brief": "potentials, brief training",
     "attention": "attention and potentials, brief training",
     "softmax": "softmax transformer",
@@ -45,6 +46,8 @@ def _accuracy(classifiers: Classifiers, repeats: int) -> Section:
             (attacked["flips"], "potentials, attacked", WITNESSED, "-"),
             (attacked["proven"], "potentials, certified", PROVEN, "-"),
         ]
+        everything = np.concatenate([run["margins"] for run in models["potentials"]["runs"]])
+        curves.append((everything, "potentials, certified on all clouds", PROVEN, "--"))
         if "softmax" in models:
             curves.append(
                 (models["softmax"]["attacked"]["flips"], "softmax, attacked", WITNESSED, ":")
@@ -71,7 +74,7 @@ def _accuracy(classifiers: Classifiers, repeats: int) -> Section:
             rows.append([TITLES[name], _CLASSIFIERS[kind], *figures, *counts])
     axes[0].set(ylabel="held-out accuracy, %")
     legend = axes[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside lower center", ncols=2 * min(len(axes), 2), frameon=False)
+    figure.legend(*legend, loc="outside lower center", ncols=len(axes), frameon=False)
     text = (
         "A cloud is certified at a margin if its label is right, and is proven to stay so under "
         "any change of that size in W1: points may move, appear, vanish or change weight. It is "

@@ -57,7 +57,7 @@ _SCALES = {
             "digits": Plan(_steps(2000, 1000, 2000), {"potentials": 40, "softmax": 10}, 450),
             "patches": Plan(_steps(1500, 600, 1500), {"potentials": 10, "softmax": 5}, 100),
             "mnist": Plan(
-                _steps(3000, 300, 3000),
+                {"potentials": 3000, "shifted": 3000} | _steps(3000, 300, 3000),
                 {"potentials": 10, "softmax": 3},
                 1000,
                 {"anchors": 256, "maxima": 16, "minima": 8},

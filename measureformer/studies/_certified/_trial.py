@@ -26,10 +26,10 @@ class Plan:
 
     Attributes:
         steps: For each kind of model, its updates. "brief" is the model without attention, trained
-            exactly as the one with it is.
+            exactly as the one with it is. "shifted" also trains on each cloud moved by a pixel.
         attacked: For each kind, how many held-out clouds each seed's model is attacked on.
         neighbours: How many held-out clouds the nearest neighbour classifies.
-        sizes: Options of `train_classifier` for the "potentials" model.
+        sizes: Options of `train_classifier` for the "potentials" and "shifted" models.
         count: How many of the pictures to use; all by default.
     """
 
@@ -73,7 +73,11 @@ def _train(key: jax.Array, split: Split, plan: Plan, kind: str, folder: Path | N
     data, steps = (split.clouds, split.labels), plan.steps[kind]
     if kind == "softmax":
         return _softmax.train_classifier(key, *data, steps, folder)
-    options: dict[str, Any] = plan.sizes if kind == "potentials" else {"batch_size": 32}
+    options: dict[str, Any] = {"batch_size": 32} if kind in ("brief", "attention") else plan.sizes
+    if kind == "shifted":
+        shifts = np.array([[0, 0], [1, 0], [-1, 0], [0, 1], [0, -1]], np.float32)[:, None]
+        copies = [mu.replace(points=np.asarray(mu.points) + by) for by in shifts for mu in data[0]]
+        data = copies, np.tile(split.labels, len(shifts))
     if kind == "attention":
         atoms = np.concatenate([mu.points for mu in split.clouds])
         bandwidth = 0.3 * float(atoms.var(axis=0).sum()) ** 0.5
