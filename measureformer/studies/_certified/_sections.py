@@ -104,25 +104,23 @@ def _flips(classifiers: Classifiers) -> Section:
     figure, axes = panels(len(examples), 2, width=2.7, height=2.9)
     for left, right, example in zip(axes, axes[len(examples) :], examples, strict=False):
         before, after, weights = (np.array(example[key]) for key in ("before", "after", "weights"))
-        areas = 2000 * weights
-        moved = np.linalg.norm(after - before, axis=1) > 0.05
+        costs = weights * np.linalg.norm(after - before, axis=1)
+        moved, areas = costs > 0.01 * costs.sum(), 3000 * weights
         left.scatter(before[:, 0], before[:, 1], areas, color=REFERENCE, linewidths=0)
-        right.scatter(
-            after[~moved, 0], after[~moved, 1], areas[~moved], color=REFERENCE, linewidths=0
-        )
-        right.scatter(after[moved, 0], after[moved, 1], areas[moved], color=WITNESSED, linewidths=0)
-        right.plot(
-            *np.stack([before[moved], after[moved]]).transpose(2, 0, 1), color=WITNESSED, lw=0.8
-        )
+        colors = np.where(moved, WITNESSED, REFERENCE)
+        right.scatter(after[:, 0], after[:, 1], areas, color=colors, linewidths=0)
+        trips = np.stack([before[moved], after[moved]]).transpose(2, 0, 1)
+        right.plot(*trips, color=WITNESSED, lw=0.8)
         old, new = example["labels"]
         left.set_title(f"{old}, proven within {example['proven']:.3f}", fontsize=10)
         right.set_title(f"{new}, at a distance of {float(example['margin']):.3f}", fontsize=10)
-        low, high = min(before.min(), after.min()) - 1, max(before.max(), after.max()) + 1
+        # An attack may send a sliver of almost no mass very far.
+        low, high = before.min() - 2, before.max() + 2
         for ax in left, right:
             ax.set(xlim=(low, high), ylim=(high, low), aspect="equal", xticks=[], yticks=[])
     text = (
         "Above are the first held-out clouds that were classified rightly, with each atom's area "
-        "in proportion to its mass. Below is the attack on each, with the atoms that moved in blue."
+        "in proportion to its mass. Below is the attack on each, with its main moves in blue."
     )
     return Section(title, text, figure=figure)
 
