@@ -5,16 +5,19 @@ NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: probe test test-hub test-manual test-versions test-oldest test-newest lint docs bench
+.PHONY: probe test test-studies test-hub test-manual test-versions test-oldest test-newest lint docs bench
 
 probe: .venv/.has-hub .venv/.has-files
 	$(BIN)/measureformer probe $(ARGS)
 
 # Each worker has one core, so more threads would only wait for each other.
-test test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
+test test-studies test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
 
 test: .venv/.has-dev
-	$(BIN)/$(PYTEST) $(if $(FULL_XLA),,-m "not hub and not full_xla") $(ARGS)
+	$(BIN)/$(PYTEST) --ignore tests/studies $(if $(FULL_XLA),,-m "not hub and not full_xla") $(ARGS)
+
+test-studies: .venv/.has-dev
+	$(BIN)/pytest tests/studies $(ARGS)
 
 test-hub: .venv/.has-dev
 	$(BIN)/pytest -m hub $(ARGS)

@@ -15,6 +15,8 @@ from measureformer.bounds import _local, _softmax
 from tests.bounds import models
 from tests.bounds.models import DIM, TOKENS, one_head
 
+pytestmark = pytest.mark.full_xla
+
 # Each is an upper bound, so the exponent has its sign changed. `size` is the radius, margin or β.
 BOUNDS = {
     "ball": lambda model, mu, size: bounds.log_lipschitz(model, radius=size, length=TOKENS),

@@ -11,6 +11,8 @@ from measureformer.bounds._arrays import least
 from tests.bounds import models
 from tests.bounds.test_certificates import llama
 
+pytestmark = pytest.mark.full_xla
+
 
 def paper(rng):
     return mf.Transformer(mf.Residual(models.attention(rng, heads=2)), models.mlp(rng))
@@ -32,7 +34,6 @@ def safe_margin(model, mu, _):
     ("bound", "draw"),
     [(local, paper), (distance, lambda rng: llama(rng, 1.0)), (safe_margin, paper)],
 )
-@pytest.mark.full_xla
 def test_a_traced_bound_and_its_gradient_are_the_eager_ones(bound, draw):
     rng = np.random.default_rng(0)
     model, mu, margin = draw(rng), models.cloud(rng, 4, uniform=True).pad(5), 3e-3
@@ -51,7 +52,6 @@ def test_a_traced_bound_and_its_gradient_are_the_eager_ones(bound, draw):
     assert slope == pytest.approx((above - below) / 2e-3, rel=0.01)
 
 
-@pytest.mark.full_xla
 def test_a_sweep_in_float32_is_a_little_above_float64_and_bad_values_give_no_bound():
     with jax.enable_x64(False):
         rng = np.random.default_rng(0)

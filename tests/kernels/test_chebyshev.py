@@ -10,6 +10,8 @@ from measureformer.kernels import _chebyshev, attend
 from tests.kernels import reference
 from tests.kernels.reference import arrays, assert_close, assert_first_order
 
+pytestmark = pytest.mark.full_xla
+
 chebyshev = functools.partial(attend, backend="chebyshev")
 N = 600
 
@@ -93,7 +95,6 @@ def test_no_mass_gives_zero():
     assert not chebyshev(q, k, v, log_weights - np.inf, scale=1.0).any()
 
 
-@pytest.mark.full_xla
 def test_float64_and_second_derivatives_at_coincident_queries(x64):
     q, k, v, log_weights = line(100, "float64")
     q = np.full_like(q, 0.5)

@@ -11,6 +11,8 @@ from measureformer.kernels import _cudnn, attend
 from tests.kernels import reference
 from tests.kernels.reference import arrays, assert_close
 
+pytestmark = pytest.mark.full_xla
+
 cudnn = functools.partial(attend, backend="cudnn")
 
 

@@ -19,6 +19,8 @@ from scipy.special import softmax
 from measureformer.kernels import attend
 from tests.kernels.reference import arrays, assert_close, attention
 
+pytestmark = pytest.mark.full_xla
+
 
 class Inputs(NamedTuple):
     q: np.ndarray
@@ -170,7 +172,6 @@ def test_the_fused_kernels():
     assert not {name: parts for name, parts in wrong.items() if parts}
 
 
-@pytest.mark.full_xla
 def test_interpolation():
     """Its checks accept 2e-5 in the output, and a digit or two less in derivatives."""
     cases = sweep(draw(3, 2048, 600), "f4")

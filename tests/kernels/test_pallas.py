@@ -13,6 +13,8 @@ from measureformer.kernels._problem import Mask
 from tests.kernels import reference
 from tests.kernels.reference import arrays, assert_close, assert_first_order
 
+pytestmark = pytest.mark.full_xla
+
 pallas = functools.partial(attend, backend="pallas")
 
 
@@ -26,7 +28,6 @@ def test_value_and_derivatives(dtype, options, tolerance):
     assert_first_order(*functions, primals, tolerance)
 
 
-@pytest.mark.full_xla
 def test_vmap_of_second_derivatives_with_float64_enabled(x64):
     q, k, v, log_weights = arrays(1, 7, 9)
     positions = np.stack([np.arange(9), np.arange(9)[::-1]])
@@ -49,7 +50,6 @@ def test_vmap_of_second_derivatives_with_float64_enabled(x64):
     ("dtype", "mask", "tolerance"),
     [(jnp.float32, Mask(causal=True), 5e-6), (jnp.bfloat16, Mask(), 0.02)],
 )
-@pytest.mark.full_xla
 def test_the_gpu_kernels_in_their_interpreter(monkeypatch, dtype, mask, tolerance):
     interpreted = functools.partial(_pallas_gpu.run, interpret=InterpretGPUParams())
     monkeypatch.setattr(_pallas, "_launch", interpreted)
@@ -92,7 +92,6 @@ def test_the_gpu_kernels_in_their_interpreter(monkeypatch, dtype, mask, toleranc
 @pytest.mark.parametrize(
     ("dtype", "n", "d", "causal"), [(jnp.float32, 301, 100, True), (jnp.bfloat16, 5000, 3, False)]
 )
-@pytest.mark.full_xla
 def test_all_four_kernels_lower(platform, target, dtype, n, d, causal):
     def derivatives(*primals):
         out, push = jax.linearize(functools.partial(pallas, causal=causal), *primals)

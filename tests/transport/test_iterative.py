@@ -21,6 +21,8 @@ from tests.transport.references import (
     random_pair,
 )
 
+pytestmark = pytest.mark.full_xla
+
 
 @jax.jit
 def auto(mu, nu, rtol):

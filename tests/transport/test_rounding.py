@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 
 import measureformer as mf
 
+pytestmark = pytest.mark.full_xla
+
 METHODS = ["auto", "exact", "sinkhorn"]
 
 
