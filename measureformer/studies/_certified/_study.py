@@ -45,7 +45,7 @@ _SCALES = {
     "default": _Settings(
         repeats=3,
         data={
-            "digits": Plan(_steps(2000, 400, 1000), {"potentials": 16, "softmax": 3}, 450),
+            "digits": Plan(_steps(2000, 200, 600), {"potentials": 16, "softmax": 3}, 450),
             "patches": Plan({"potentials": 600}, {"potentials": 4}, 0),
         },
         clusters=_CLUSTERS,
