@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from measureformer.io import from_flax, from_pretrained, load, read, save, to_flax, tokenize
     from measureformer.kernels import attend
     from measureformer.results import Claim, Report
-    from measureformer.transport import Bracket, sinkhorn, sliced_w1, w1
+    from measureformer.transport import Bracket, Coupling, coupling, sinkhorn, sliced_w1, w1, w2
 
 __version__ = "0.1.0"
 
@@ -55,6 +55,7 @@ __all__ = [
     "Attention",
     "Bracket",
     "Claim",
+    "Coupling",
     "Cross",
     "Embedding",
     "Layer",
@@ -74,6 +75,7 @@ __all__ = [
     "attend",
     "bounds",
     "control",
+    "coupling",
     "from_flax",
     "from_pretrained",
     "load",
@@ -96,6 +98,7 @@ __all__ = [
     "tokenize",
     "training",
     "w1",
+    "w2",
 ]
 
 # These packages lend their names to the top level. The other names above are packages themselves.

@@ -1,4 +1,4 @@
-"""The result of `w1`, and what its solvers on the host and on the device share."""
+"""The result of `w1` and `w2`, and what their solvers on the host and on the device share."""
 
 import dataclasses
 from collections.abc import Callable
@@ -38,18 +38,19 @@ class Bracket(Result):
         problems = np.arange(len(value))
         ax.errorbar(problems, value, yerr=[value - lower, upper - value], fmt="o", capsize=4)
         ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-        ax.set(xlabel="problem", ylabel="W1, with its proven bounds")
+        ax.set(xlabel="problem", ylabel="distance, with its proven bounds")
         return ax
 
 
 @dataclasses.dataclass(frozen=True)
 class Strategy:
-    """What is static about a call of `w1`. It uses at least one of the two solvers."""
+    """What is static about a call of `w1` or `w2`. It uses at least one of the two solvers."""
 
     method: str
+    power: int  # 1 for W1, 2 for W2
     eager: bool  # whether it runs outside every JAX transformation
     iterates: bool  # whether the device goes first
-    solves_exactly: bool  # whether the host finishes what is left
+    on_host: bool  # whether the host finishes what is left
     dtype: np.dtype  # of the result
     weight_eps: float  # of the type that stored the log-weights
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from measureformer.core import Cloud
 
 EPS = float(np.finfo(np.float64).eps)
 LONG_EPS = float(np.finfo(np.longdouble).eps)  # equals EPS where the platform has nothing wider
+UNDERFLOW = 1e-150  # a distance below this, in rescaled units, may have squared to zero
+BLOCK = 2**17  # costs computed at a time, so that they stay in cache
 
-_BLOCK = 2**17  # costs computed at a time, so that they stay in cache
 _PRODUCT_DIM = 16  # above this dimension a matrix product beats subtracting pair by pair
 _CLOSE = 2.0**-10  # a square this small beside |x|² + |y|² has lost digits, and is recomputed
 
@@ -56,21 +58,21 @@ class CloudPair:
             costs += self.position_cost * shifts
         return costs**self.power
 
-    def cost_blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """The cost matrix, a few rows at a time."""
+    def cost_blocks(self, rows: Any, columns: Any) -> Iterator[tuple[slice, np.ndarray]]:
+        """The costs from some atoms to others, a few of the rows at a time."""
         from scipy.spatial.distance import cdist
 
-        height = max(16, _BLOCK // len(self.target))
-        blocks = [slice(start, start + height) for start in range(0, len(self.source), height)]
-        squares = _squares(self.source.points, self.target.points, blocks)
-        p, q = map(positions_of, self.clouds)
-        for rows, costs in zip(blocks, squares, strict=True):
+        x, y = self.source.points[rows], self.target.points[columns]
+        height = max(16, BLOCK // len(y))
+        blocks = [slice(start, start + height) for start in range(0, len(x), height)]
+        if self.position_cost:
+            p, q = positions_of(self.source)[rows], positions_of(self.target)[columns]
+        for part, costs in zip(blocks, _squares(x, y, blocks), strict=True):
             if self.position_cost:
-                shifts = cdist(p[rows], q)
-                costs = (np.sqrt(costs) + self.position_cost * shifts) ** self.power
+                costs = (np.sqrt(costs) + self.position_cost * cdist(p[part], q)) ** self.power
             elif self.power == 1:
                 np.sqrt(costs, out=costs)
-            yield rows, costs
+            yield part, costs
 
     def reach(self, atoms: Cloud) -> np.ndarray:
         """A number for each atom, such that a pair costs at most the sum of its two numbers."""
@@ -86,13 +88,18 @@ def positions_of(cloud: Cloud) -> np.ndarray:
     return np.empty((len(cloud), 0)) if cloud.positions is None else cloud.positions.astype(float)
 
 
+def positive_weights(cloud: Cloud) -> np.ndarray:
+    """The masses in float64, for solvers that divide by them. No bound rests on these."""
+    return np.maximum(cloud.masses, 1e-100).astype(np.float64)
+
+
 def _gaps(x: np.ndarray, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """|x[rows] - y[columns]|, without holding every difference at once."""
     squares = np.empty(len(rows))
-    step = max(1, _BLOCK // max(1, x.shape[1]))
+    step = max(1, BLOCK // max(1, x.shape[1]))
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
-        difference = x[rows[part]] - y[columns[part]]
+        difference = x.take(rows[part], axis=0) - y.take(columns[part], axis=0)
         squares[part] = np.einsum("kd,kd->k", difference, difference)
     return np.sqrt(squares)
 

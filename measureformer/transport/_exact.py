@@ -1,22 +1,23 @@
-"""Exact transport on the host, as a bracket that survives rounding.
+"""Transport on the host, as a bracket that survives rounding.
 
 Weights are normalised in extended precision, and the measures so obtained are the ones compared.
 """
 
+import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 
 from measureformer.core import Cloud
-from measureformer.transport import _simplex
-from measureformer.transport._cloud_pair import EPS, LONG_EPS, CloudPair, positions_of
-from measureformer.transport._simplex import SparsePlan
+from measureformer.transport import _multiscale, _simplex, _sites
+from measureformer.transport._cloud_pair import EPS, LONG_EPS, UNDERFLOW, CloudPair, positions_of
+from measureformer.transport._plans import Solution, SparsePlan, lifted, staircase, totals
+from measureformer.transport._pricing import tolerance_for, transform
 
 TIGHT = 1e-8  # the relative width that counts as exact
 
-_DUST = 64 * EPS  # two masses this close, relatively, differ only by their normalisation
-_UNDERFLOW = 1e-150  # a distance below this, in rescaled units, may have squared to zero
+_SAMPLE = 32  # atoms that are asked whether their namesake is their nearest neighbour
 
 
 def wasserstein(x: Any, a: Any, y: Any, b: Any, *, power: int = 1) -> tuple[float, float]:
@@ -37,7 +38,10 @@ def wasserstein(x: Any, a: Any, y: Any, b: Any, *, power: int = 1) -> tuple[floa
     source, target = Cloud.weighted(x, a, "x"), Cloud.weighted(y, b, "y")
     if source.dim != target.dim:
         raise ValueError(f"The clouds must have one dimension, got {source.dim} and {target.dim}.")
-    lower, upper = rounded_outwards(*bounds(CloudPair(source, target, power)), np.dtype(float))
+    pair = CloudPair(source, target, power)
+    if not _on_a_line(pair):
+        _simplex.check_size(len(source), len(target))
+    lower, upper = rounded_outwards(*bounds(pair), np.dtype(float))
     return float(lower), float(upper)
 
 
@@ -49,22 +53,35 @@ def bounds(
     `potential` is a guess at the target's, in the rows of the caller's input.
     """
     moved, slack = np.longdouble(1), np.longdouble(0)
-    if pair.power == 1:
-        pair, moved, slack = _cancel(pair)
+    count, sites = _sites.sites_of(*pair.clouds)
+    if count < sum(map(len, pair.clouds)):
+        if _sites.are_equal(pair, sites):
+            return slack, slack
+        if pair.power == 1:
+            pair, moved, slack = _sites.cancel(pair, count, sites)
     if not moved:
         return moved, slack
     pair, unit = pair.rescaled()
+    found = _solve(pair, rtol, None if potential is None else potential[pair.target.rows] / unit)
+    lower, upper = _as_distances(pair, found, moved * unit)
+    return np.maximum(lower - slack, 0), upper + slack
 
-    if _on_a_line(pair):
-        lower, upper, *_ = _by_sorting(pair)
+
+def solution(pair: CloudPair, rtol: float) -> Solution:
+    """A plan and potentials for the pair itself, with the bounds that they put on the distance."""
+    count, sites = _sites.sites_of(*pair.clouds)
+    scaled, unit = pair.rescaled()
+    shares_points = count < sum(map(len, pair.clouds))
+    if shares_points and pair.power == 1 and not _on_a_line(pair):
+        found = _leaving_shared_mass(scaled, rtol, count, sites)
     else:
-        if potential is not None:
-            potential = potential[pair.target.rows] / unit
-        lower, upper, *_ = _by_pairing_or_simplex(pair, rtol, potential)
-
-    lower, upper = (moved * unit * cost ** (1 / pair.power) for cost in (lower, upper))
-    slack += moved * unit * _UNDERFLOW if pair.power == 1 else 0
-    return np.maximum(lower * (1 - 4 * EPS) - slack, 0), upper * (1 + 4 * EPS) + slack
+        found = _solve(scaled, rtol)
+    lower, upper = _as_distances(scaled, found, np.longdouble(unit))
+    if shares_points and _sites.are_equal(pair, sites):
+        lower = upper = np.longdouble(0)
+    with np.errstate(over="ignore"):
+        f, g = (unit ** (pair.power - 1) * (unit * side) for side in (found.f, found.g))
+    return Solution(lower, f, g, upper, found.plan)
 
 
 def rounded_outwards(lower: Any, upper: Any, dtype: np.dtype) -> tuple[Any, Any]:
@@ -78,22 +95,20 @@ def rounded_outwards(lower: Any, upper: Any, dtype: np.dtype) -> tuple[Any, Any]
 
 
 def derivatives(pair: CloudPair) -> list[Any]:
-    """The gradient of W1: `(points, log-weights)` for each cloud, then the position cost.
+    """The distance's gradient: `(points, log-weights)` for each cloud, then the position cost.
 
     By the envelope theorem the optimal plan and potentials are held fixed.
     """
     pair, unit = pair.rescaled()
-    if _on_a_line(pair):
-        *_, plan, g = _by_sorting(pair)
-        f = np.zeros(len(pair.source))
-        f[plan.rows] = pair.costs_along(plan.rows, plan.columns) - g[plan.columns]
-    else:
-        *_, plan, g = _by_pairing_or_simplex(pair, TIGHT, None)
-        f, _ = _simplex.price(pair, g)
+    _, f, g, cost, plan = _solve(pair, TIGHT)
+    pull, rate = plan.mass.astype(np.float64), 1.0
+    if pair.power == 2:
+        rate = 0.5 / math.sqrt(cost) if cost else 0.0  # of the root
+        pull *= 2 * rate * np.sqrt(pair.costs_along(plan.rows, plan.columns))
 
     difference = pair.source.points[plan.rows] - pair.target.points[plan.columns]
     length = np.linalg.norm(difference, axis=1, keepdims=True)
-    force = plan.mass[:, None].astype(np.float64) * difference / np.where(length > 0, length, 1)
+    force = pull[:, None] * difference / np.where(length > 0, length, 1)
     gradients = []
     for cloud, atoms, sign, potential in (
         (pair.source, plan.rows, 1, f),
@@ -101,68 +116,88 @@ def derivatives(pair: CloudPair) -> list[Any]:
     ):
         in_points = np.zeros_like(cloud.points)
         np.add.at(in_points, atoms, sign * force)
-        gradients.append((in_points, unit * cloud.masses * (potential - cloud.masses @ potential)))
+        centred = potential - cloud.masses @ potential
+        gradients.append((in_points, unit * rate * cloud.masses * centred))
     shifts = positions_of(pair.source)[plan.rows] - positions_of(pair.target)[plan.columns]
-    return [*gradients, plan.mass @ np.linalg.norm(shifts, axis=1)]
+    return [*gradients, pull @ np.linalg.norm(shifts, axis=1)]
 
 
-def _cancel(pair: CloudPair) -> tuple[CloudPair, Any, Any]:
-    """Removes the mass that the measures share, since W1 depends only on their difference.
-
-    Returns:
-        The problem for the rest, the mass that has to move, and a bound on how far
-        the distance is from that mass times the rest's distance.
-    """
-    one, zero = np.longdouble(1), np.longdouble(0)
-    keys = np.vstack([np.hstack([c.points, positions_of(c)]) for c in pair.clouds])
-    keys = np.ascontiguousarray(keys + 0.0)  # adding 0.0 turns -0.0 into 0.0
-    distinct, labels = np.unique(keys.view(f"V{8 * keys.shape[1]}").ravel(), return_inverse=True)
-    if len(distinct) == len(keys):
-        return pair, one, zero
-    sites = np.split(labels, [len(pair.source)])
-    if np.array_equal(_sorted_atoms(pair.source, sites[0]), _sorted_atoms(pair.target, sites[1])):
-        return pair, zero, zero
-
-    scaled, unit = pair.rescaled()
-    held = np.zeros((2, len(distinct)), np.longdouble)
-    doubt, reach = np.zeros_like(held)  # at each site: the excess's error, and its cost of moving
-    for side, (cloud, own) in enumerate(zip(scaled.clouds, sites, strict=True)):
-        held[side] = _simplex.totals(own, cloud.masses, len(distinct))
-        doubt += LONG_EPS * (np.bincount(own, minlength=len(distinct)) - 1) * held[side]
-        reach[own] = one * unit * (scaled.reach(cloud) + _UNDERFLOW)
-    excess = held[0] - held[1]
-    doubt += abs(excess.sum()) * held[1]  # the two totals are 1 only within rounding
-    dust = np.abs(excess) <= _DUST * held[1]
-
-    rest, masses, reaches = [], [], []
-    for cloud, own, surplus in zip(pair.clouds, sites, (excess, -excess), strict=True):
-        first = np.sort(np.unique(own, return_index=True)[1])  # keeps paired clouds paired
-        first = first[(surplus[own[first]] > 0) & ~dust[own[first]]]
-        if not first.size:
-            return pair, zero, 2 * (np.abs(excess) + doubt) @ reach
-        rest.append(cloud.take(first).reweighted(surplus[own[first]]))
-        masses.append(surplus[own[first]].sum())
-        reaches.append(reach[own[first]])
-    imbalance = abs(masses[0] - masses[1]) * (rest[1].masses @ reaches[1])
-    slack = imbalance + (np.abs(excess * dust) + doubt) @ reach
-    return pair.between(*rest), masses[0], slack * (1 + pair.rounding)
+def _as_distances(pair: CloudPair, found: Solution, unit: Any) -> tuple[Any, Any]:
+    lower, upper = (cost ** (1 / pair.power) for cost in (found.lower, found.upper))
+    lower, upper = max(lower * (1 - 4 * EPS) - UNDERFLOW, 0), upper * (1 + 4 * EPS) + UNDERFLOW
+    return unit * lower, unit * upper
 
 
-def _sorted_atoms(cloud: Cloud, sites: np.ndarray) -> np.ndarray:
-    """Each atom's site and mass, in an order that does not depend on the cloud's own."""
-    return np.stack([sites, cloud.masses])[:, np.lexsort((cloud.masses, sites))]
+def _solve(pair: CloudPair, rtol: float, guess: np.ndarray | None = None) -> Solution:
+    """Brackets the optimal cost of a rescaled pair, so that the distance is within `rtol`."""
+    if _on_a_line(pair):
+        return _by_sorting(pair)
+    rtol = 1 - (1 - min(rtol, 1)) ** pair.power
+    if not np.array_equal(pair.source.masses, pair.target.masses):
+        if guess is None and _is_paired(pair):
+            guess = np.zeros(len(pair.target))
+        return _multiscale.solve(pair, rtol, guess)
+
+    # Each atom can go to its namesake, which is optimal for a translation or small displacements.
+    atoms = np.arange(len(pair.source))
+    goal = min(rtol, TIGHT) if len(atoms) ** 2 <= _multiscale.DENSE_PAIRS else rtol
+    best = Solution.of(pair, *_along_the_drift(pair), SparsePlan(atoms, atoms, pair.source.masses))
+    if not best.meets(goal) and _is_paired(pair):
+        guess = pair.costs_along(atoms, atoms) / 2
+        f, _ = transform(pair, guess, tolerance_for(goal, best.upper))
+        best = best.with_potentials(pair, f, guess)
+    return best if best.meets(goal) else best.best_with(_multiscale.solve(pair, rtol, guess))
+
+
+def _is_paired(pair: CloudPair) -> bool:
+    """Whether most atoms are nearer to their namesake than to any other atom of the target."""
+    size = min(map(len, pair.clouds))
+    atoms = np.arange(0, size, -(-size // _SAMPLE))
+    nearest = [costs.argmin(axis=1) for _, costs in pair.cost_blocks(atoms, slice(None))]
+    return bool(np.mean(np.concatenate(nearest) == atoms) > 0.5)
+
+
+def _along_the_drift(pair: CloudPair) -> tuple[np.ndarray, np.ndarray]:
+    """The linear potentials that are optimal if every atom takes the mean step."""
+    x, y = (cloud.points - pair.source.points[0] for cloud in pair.clouds)
+    drift = pair.source.weights @ (pair.target.points - pair.source.points)
+    length = np.linalg.norm(drift) + UNDERFLOW
+    # |y - x| is at least u·(y - x) if |u| <= 1, and |y - x|² at least 2u·(y - x) - |u|² for any u.
+    slope, constant = (drift / length, 0.0) if pair.power == 1 else (2 * drift, length**2)
+    error = (pair.source.dim + 8) * EPS
+    f = -x @ slope - error * (np.abs(x) @ np.abs(slope)) - (1 + error) * constant
+    return f, y @ slope - error * (np.abs(y) @ np.abs(slope))
+
+
+def _leaving_shared_mass(
+    pair: CloudPair, rtol: float, count: int, sites: list[np.ndarray]
+) -> Solution:
+    """For W1, the mass that both measures have at a point may stay there."""
+    held = [totals(own, c.masses, count) for c, own in zip(pair.clouds, sites, strict=True)]
+    plan = SparsePlan(np.arange(count), np.arange(count), np.minimum(*held))
+    f, g = (np.zeros(len(cloud)) for cloud in pair.clouds)
+    numbered = (dataclasses.replace(c, rows=own) for c, own in zip(pair.clouds, sites, strict=True))
+    rest, moved, _ = _sites.cancel(pair.between(*numbered), count, sites)
+    if moved:
+        found = _solve(rest, 0.8 * rtol)
+        rows, columns, mass = found.plan
+        assert rest.source.rows is not None and rest.target.rows is not None
+        moves = SparsePlan(rest.source.rows[rows], rest.target.rows[columns], moved * mass)
+        plan, tolerance = plan.joined(moves), tolerance_for(rtol, float(moved * found.upper))
+        f, g = _multiscale.extended_potentials(pair, rest.target, found.g, tolerance)
+    return Solution.of(pair, f, g, lifted(plan, pair, sites))
 
 
 def _on_a_line(pair: CloudPair) -> bool:
     return pair.source.dim == 1 and not pair.position_cost
 
 
-def _by_sorting(pair: CloudPair) -> _simplex.Solution:
+def _by_sorting(pair: CloudPair) -> Solution:
     """On a line the optimal plan keeps the order."""
     rows = np.argsort(pair.source.points[:, 0])
     columns = np.argsort(pair.target.points[:, 0])
     a, b = pair.source.masses[rows], pair.target.masses[columns]
-    stairs = _simplex.staircase(a, b)
+    stairs = staircase(a, b)
     plan = SparsePlan(rows[stairs.rows], columns[stairs.columns], stairs.mass)
     costs = pair.costs_along(plan.rows, plan.columns)
     steps = np.diff(costs)
@@ -175,28 +210,7 @@ def _by_sorting(pair: CloudPair) -> _simplex.Solution:
         drift = len(costs) * LONG_EPS * np.abs(steps).sum()
     error = float(drift + value * (pair.rounding + math.log2(len(costs)) * LONG_EPS))
 
-    potential = np.zeros(len(b))  # f + g = c on every edge of the path
-    potential[columns[1:]] = np.cumsum(steps[np.diff(stairs.columns) > 0])
-    return _simplex.Solution(max(0.0, float(value) - error), float(value) + error, plan, potential)
-
-
-def _by_pairing_or_simplex(
-    pair: CloudPair, rtol: float, potential: np.ndarray | None
-) -> _simplex.Solution:
-    """Tries moving each atom to its namesake, which is optimal for small displacements."""
-    atoms = np.arange(min(map(len, pair.clouds)))
-    moves = pair.costs_along(atoms, atoms)
-    strangers = pair.costs_along(atoms, np.roll(atoms, len(atoms) // 2))
-    if np.mean(moves < strangers / 8) < 0.5:
-        return _simplex.solve(pair, rtol, potential)
-
-    guess = np.zeros(len(pair.target))
-    if not np.array_equal(pair.source.masses, pair.target.masses):
-        return _simplex.solve(pair, rtol, guess if potential is None else potential)
-    plan = SparsePlan(atoms, atoms, pair.source.masses)
-    f, _ = _simplex.price(pair, moves / 2)
-    lower, upper = _simplex.dual_value(pair, f, moves / 2), _simplex.primal_value(pair, plan)
-    paired = _simplex.Solution(lower, upper, plan, moves / 2)
-    if paired.meets(rtol):
-        return paired
-    return paired.best_with(_simplex.solve(pair, rtol, guess))
+    f, g = np.zeros(len(a)), np.zeros(len(b))  # f + g = c on every edge of the path
+    g[columns[1:]] = np.cumsum(steps[np.diff(stairs.columns) > 0])
+    f[plan.rows] = costs - g[plan.columns]
+    return Solution(max(0.0, float(value) - error), f, g, float(value) + error, plan)

@@ -1,4 +1,4 @@
-"""The exact solver as JAX sees it: called directly on arrays, or from compiled code."""
+"""The host's solvers as JAX sees them: called directly on arrays, or from compiled code."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from measureformer.core import Cloud, Measure
-from measureformer.transport import _exact
+from measureformer.transport import _exact, _simplex
 from measureformer.transport._bracket import Bracket, Parameters, Strategy, weight_allowance
 from measureformer.transport._cloud_pair import LONG_EPS, CloudPair, positions_of
+from measureformer.transport._plans import Solution
 
 _MASS_EPS = 16 * LONG_EPS  # of a mass, once it has been normalised in extended precision
 
@@ -18,10 +19,64 @@ _MASS_EPS = 16 * LONG_EPS  # of a mass, once it has been normalised in extended 
 def bracket(
     strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters, potential: Any = None
 ) -> Bracket:
-    """W1 as NumPy scalars, rounded outwards. Raises ValueError on values that are not finite."""
+    """The distance as NumPy scalars, rounded outwards. Values that are not finite raise."""
     if potential is not None:
         potential = np.nan_to_num(np.asarray(potential, np.float64), posinf=0, neginf=0)
-    lower, upper, allowance, floor = _solve(strategy, mu, nu, parameters, potential)
+    if strategy.power == 1:
+        found = _solve(strategy, mu, nu, parameters, potential)
+    else:
+        pair, *rounding = _as_written(strategy, mu, nu, parameters)
+        found = *_exact.bounds(pair, _goal(strategy, parameters)), *rounding
+    return _widened(strategy, mu, nu, parameters, *found)
+
+
+def solution(
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters
+) -> tuple[CloudPair, Solution, Bracket]:
+    """The atoms that have mass, a plan and potentials for them, and the bracket these prove."""
+    pair, *rounding = _as_written(strategy, mu, nu, parameters)
+    found = _exact.solution(pair, _goal(strategy, parameters))
+    return pair, found, _widened(strategy, mu, nu, parameters, found.lower, found.upper, *rounding)
+
+
+def traced_bracket(strategy: Strategy, *arguments: Any) -> Bracket:
+    """`bracket` under a JAX transformation, where invalid input gives NaN."""
+    number, flag = jax.ShapeDtypeStruct((), strategy.dtype), jax.ShapeDtypeStruct((), np.int32)
+
+    def solve(*arguments: Any) -> tuple[Any, ...]:
+        return dataclasses.astuple(bracket(strategy, *arguments))
+
+    lower, upper, value, converged = _call(solve, (number, number, number, flag), *arguments)
+    return Bracket(lower, upper, value, converged == 1)
+
+
+def traced_gradient(power: int, mu: Measure, nu: Measure, position_cost: Any) -> tuple[Any, ...]:
+    """The gradient in μ's points and log-weights, the same for ν, and `position_cost`."""
+
+    def differentiate(mu: Measure, nu: Measure, position_cost: Any) -> list[np.ndarray]:
+        pair = _pair_of(power, mu, nu, position_cost)
+        *sides, in_cost = _exact.derivatives(pair)
+        gradients = []
+        for measure, cloud, parts in zip((mu, nu), pair.clouds, sides, strict=True):
+            for whole, part in zip((measure.points, measure.log_weights), parts, strict=True):
+                gradients.append(np.zeros_like(whole))
+                gradients[-1][cloud.rows] = part
+        return [*gradients, in_cost]
+
+    like = mu.points, mu.log_weights, nu.points, nu.log_weights, position_cost
+    shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in like)
+    return _call(differentiate, shapes, mu, nu, position_cost)
+
+
+def _widened(
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters, *found: Any
+) -> Bracket:
+    """`found` is two bounds on the distance, then `_allowances`' first and last, as costs."""
+    lower, upper, allowance, floor = found
+    if strategy.power == 2:
+        shift, floor = np.sqrt(allowance), np.sqrt(floor)
+        lower = np.sqrt(max(lower - shift, 0)) * np.sqrt(lower + shift) * (1 - 4 * LONG_EPS)
+        upper, allowance = np.hypot(upper, shift) * (1 + 4 * LONG_EPS), 0
     if mu.positions is not None and np.asarray(parameters.position_cost).dtype == np.float32:
         allowance += upper * 2.0**-24  # under jit, this cost has been rounded too
     if not strategy.eager and (upper + allowance > 0 or _is_tiny(mu.points) or _is_tiny(nu.points)):
@@ -39,44 +94,11 @@ def bracket(
     return Bracket(lower, upper, value, np.isfinite(upper) & closed)  # type: ignore[arg-type]
 
 
-def traced_bracket(strategy: Strategy, *arguments: Any) -> Bracket:
-    """`bracket` under a JAX transformation, where invalid input gives NaN."""
-    number, flag = jax.ShapeDtypeStruct((), strategy.dtype), jax.ShapeDtypeStruct((), np.int32)
-
-    def solve(*arguments: Any) -> tuple[Any, ...]:
-        return dataclasses.astuple(bracket(strategy, *arguments))
-
-    lower, upper, value, converged = _call(solve, (number, number, number, flag), *arguments)
-    return Bracket(lower, upper, value, converged == 1)
-
-
-def traced_gradient(mu: Measure, nu: Measure, position_cost: Any) -> tuple[Any, ...]:
-    """The gradient of W1 in μ's points and log-weights, the same for ν, and `position_cost`."""
-
-    def differentiate(mu: Measure, nu: Measure, position_cost: Any) -> list[np.ndarray]:
-        pair = _pair_of(mu, nu, position_cost)
-        *sides, in_cost = _exact.derivatives(pair)
-        gradients = []
-        for measure, cloud, parts in zip((mu, nu), pair.clouds, sides, strict=True):
-            for whole, part in zip((measure.points, measure.log_weights), parts, strict=True):
-                gradients.append(np.zeros_like(whole))
-                gradients[-1][cloud.rows] = part
-        return [*gradients, in_cost]
-
-    like = mu.points, mu.log_weights, nu.points, nu.log_weights, position_cost
-    shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in like)
-    return _call(differentiate, shapes, mu, nu, position_cost)
-
-
 def _solve(
     strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters, potential: Any
 ) -> tuple[Any, Any, Any, Any]:
     """Bounds, what to widen them by for the weights' rounding, and what counts as 0."""
-    stored = _pair_of(mu, nu, parameters.position_cost)
-    source, target = (
-        Cloud.as_written(measure) if np.ptp(cloud.log_weights) else cloud
-        for measure, cloud in zip((mu, nu), stored.clouds, strict=True)
-    )
+    stored, (source, target) = _stored_and_written(strategy, mu, nu, parameters)
     allowance, residue, floor = _allowances(
         stored, (source, target), strategy.weight_eps, parameters.same_weights
     )
@@ -85,39 +107,69 @@ def _solve(
     def closed(lower: Any, upper: Any) -> bool:
         return bool(upper - lower <= rtol * upper)
 
-    goal = _exact.TIGHT if strategy.method == "exact" else max(0.9 * rtol, _exact.TIGHT)
+    goal = tightest = _goal(strategy, parameters)
+    if len(stored.source) * len(stored.target) <= _simplex.MAX_PAIRS:
+        tightest = _exact.TIGHT
     lower, upper = _exact.bounds(stored, goal, potential)
-    if goal > _exact.TIGHT and not closed(lower - allowance, upper + allowance):
-        lower, upper = _exact.bounds(stored, _exact.TIGHT, potential)
+    if goal > tightest and not closed(lower - allowance, upper + allowance):
+        lower, upper = _exact.bounds(stored, tightest, potential)
 
     logs = stored.source.log_weights
     if upper == 0 and parameters.same_weights and len(np.unique(logs)) == len(logs):
         return lower, upper, 0, floor  # each weight, known by its logarithm, has stayed in place
     is_enough = allowance <= residue or closed(lower - allowance, upper + allowance)
+    is_enough = is_enough or (upper - lower > 2 * allowance and tightest > _exact.TIGHT)
     if is_enough or source is None or target is None:
         return lower, upper, allowance, floor
     # The weights' errors may largely cancel, which only a second solve can show.
-    written = _exact.bounds(stored.between(source, target), _exact.TIGHT, potential)
+    written = _exact.bounds(stored.between(source, target), tightest, potential)
     both = min(lower, written[0]), max(upper, written[1])
     lower, upper = both if closed(*both) or lower == 0 else written
     return lower, upper, residue if both[1] else 0, floor
 
 
-def _pair_of(mu: Measure, nu: Measure, position_cost: Any) -> CloudPair:
+def _as_written(
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters
+) -> tuple[CloudPair, Any, Any]:
+    """The problem, with the written weights if they are known; its allowance; what counts as 0."""
+    stored, (source, target) = _stored_and_written(strategy, mu, nu, parameters)
+    allowance, residue, floor = _allowances(
+        stored, (source, target), strategy.weight_eps, parameters.same_weights
+    )
+    if source is None or target is None:
+        return stored, allowance, floor
+    return stored.between(source, target), residue, floor
+
+
+def _stored_and_written(
+    strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters
+) -> tuple[CloudPair, list[Cloud | None]]:
+    stored = _pair_of(strategy.power, mu, nu, parameters.position_cost)
+    sides = zip((mu, nu), stored.clouds, strict=True)
+    return stored, [Cloud.as_written(side) if np.ptp(c.log_weights) else c for side, c in sides]
+
+
+def _goal(strategy: Strategy, parameters: Parameters) -> float:
+    """The solver's tolerance, which leaves room for the weights' rounding."""
+    rtol = 0.0 if strategy.method == "exact" else float(parameters.rtol)
+    return max(0.9 * rtol, _exact.TIGHT)
+
+
+def _pair_of(power: int, mu: Measure, nu: Measure, position_cost: Any) -> CloudPair:
     cost = 0.0 if mu.positions is None else float(position_cost)
     if not 0 <= cost < np.inf:
         raise ValueError(f"position_cost must be finite and not negative, but got {cost}.")
-    return CloudPair(Cloud.of(mu, "mu"), Cloud.of(nu, "nu"), 1, cost)
+    return CloudPair(Cloud.of(mu, "mu"), Cloud.of(nu, "nu"), power, cost)
 
 
 def _allowances(
     stored: CloudPair, written: tuple[Cloud | None, Cloud | None], eps: float, same_weights: Any
 ) -> tuple[Any, Any, Any]:
-    """How far rounded weights can move W1.
+    """How far rounded weights can move the optimal cost.
 
     Returns:
         A bound on the change from the stored weights to the written ones; the part of it that is
-        owed to extended precision; and the distance that rounding alone could explain.
+        owed to extended precision; and the cost that rounding alone could explain.
     """
     source, target = stored.clouds
 
@@ -134,19 +186,28 @@ def _allowances(
     if len(source) == len(target) and not any(np.ptp(c.log_weights) for c in stored.clouds):
         eps = 0.0  # only equal weights are stored as equal throughout
     allowance = residue = floor = np.longdouble(0)
-    for cloud, exact in zip(stored.clouds, written, strict=True):
+    for cloud, other, exact in zip(stored.clouds, (target, source), written, strict=True):
         weights = cloud.weights
-        reach = costs_to(cloud, weights @ cloud.points, weights @ positions_of(cloud))
+        centre = weights @ cloud.points, weights @ positions_of(cloud)
+        reach = costs_to(cloud, *centre)  # no optimal potential changes more from the centre
+        if stored.power == 2:
+            reach *= reach + 2 * costs_to(other, *centre).max()
         worst = at_worst(cloud, reach, eps) if np.ptp(cloud.log_weights) else 0
         last_digits = at_worst(cloud, reach, _MASS_EPS) if eps else 0
         change = worst if exact is None else np.abs(exact.masses - cloud.masses) @ reach
         allowance, residue = allowance + change + last_digits, residue + last_digits
-        floor += 3 * (worst + last_digits) + 4 * len(cloud) * LONG_EPS * (cloud.masses @ reach)
+        floor += 3 * last_digits + 4 * len(cloud) * LONG_EPS * (cloud.masses @ reach)
+        if stored.power == 1:  # the root of `worst` would be too large to pass for 0
+            floor += 3 * worst
 
     if eps and same_weights and np.array_equal(source.log_weights, target.log_weights):
         moves = costs_to(source, target.points, positions_of(target))
-        allowance = min(allowance, at_worst(source, moves, eps + _MASS_EPS))
-        residue = min(residue, at_worst(source, moves, _MASS_EPS))
+        if stored.power == 1:
+            alike = [at_worst(source, moves, error) for error in (eps + _MASS_EPS, _MASS_EPS)]
+        else:  # the mass that is in doubt can go to its namesake, and the rest as before
+            worst = 5 * (1 + min(-source.log_weights.min(), 2e4)) * (source.masses @ moves**2)
+            alike = [(eps + _MASS_EPS) * worst, _MASS_EPS * worst]
+        allowance, residue = min(allowance, alike[0]), min(residue, alike[1])
     return allowance, residue, floor
 
 

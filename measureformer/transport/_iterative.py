@@ -11,7 +11,7 @@ from measureformer.core import Measure
 from measureformer.transport import _sums
 from measureformer.transport._bracket import Bracket, Parameters, Strategy, weight_allowance
 from measureformer.transport._costs import Costs, Marginal, Tile, with_costs
-from measureformer.transport._stages import Flow, kernel_stage, ott_stage, regions_of, strip_stage
+from measureformer.transport._stages import Flow, kernel_stage, ott_stage, regions_of
 
 _LARGE_PAIRS = 2**17  # from here on, passes over the matrix outweigh every fixed cost
 _SHRINK = 0.3, 0.7  # the range of factors by which ε falls
@@ -40,7 +40,7 @@ def bracket(
     def solve(costs: Costs) -> Any:
         allowance = _allowance(costs, strategy.weight_eps, same_weights) + costs.flushed
         floor = 3 * allowance
-        if not strategy.solves_exactly:
+        if not strategy.on_host:
             floor += 8 * costs.sweep_error * _typical_reach(costs)
 
         def closed(lower: jax.Array, upper: jax.Array) -> jax.Array:
@@ -52,7 +52,7 @@ def bracket(
 
         lower, upper, g = _by_pairing(costs)
         lower, upper = jnp.maximum(lower - allowance, 0), upper + allowance
-        settled = finished(lower, upper) | (strategy.solves_exactly & (upper < 2 * lower))
+        settled = finished(lower, upper) | (strategy.on_host & (upper < 2 * lower))
         anneal = functools.partial(_anneal, costs, strategy, allowance, rtol, finished)
         lower, upper, g = jax.lax.cond(settled, lambda *known: known, anneal, lower, upper, g)
 
@@ -138,7 +138,7 @@ def _anneal(
     """Lowers ε whenever blur, and not the plan's marginals, is most of the bracket's width."""
     costs = costs.stored()
     stage, first = _stage_for(costs, strategy)
-    progress, patience = (0.7, 2) if strategy.solves_exactly else (0.97, 12)
+    progress, patience = (0.7, 2) if strategy.on_host else (0.97, 12)
 
     budget = 6 if len(costs.x.mass) * len(costs.y.mass) < _CACHED_PAIRS else 5
 
@@ -155,7 +155,7 @@ def _anneal(
 
     def unfinished(state: _State) -> jax.Array:
         hopeful = (state.stalls < patience) & (state.stages < _MAX_STAGES)
-        if strategy.solves_exactly and _is_large(costs):
+        if strategy.on_host and _is_large(costs):
             # A stage narrows the bracket about threefold: hand over unless that will soon do.
             left = budget - state.stages
             hopeful &= (left > 2) | (state.upper - state.lower < rtol * state.upper * 3.0**left)
@@ -189,10 +189,8 @@ def _anneal(
 
 def _stage_for(costs: Costs, strategy: Strategy) -> tuple[Callable, float]:
     """The iteration, and its first ε over the costs' spread. With less, mass gets stranded."""
-    if strategy.method == "sinkhorn" or costs.axis_name is not None:
+    if strategy.method == "sinkhorn" or costs.streamed:
         return ott_stage, 0.07
-    if costs.streamed:
-        return strip_stage, 0.05
     if not _is_large(costs):
         return functools.partial(kernel_stage, regions=None), 0.05
     return functools.partial(kernel_stage, regions=regions_of(costs.y)), 0.03

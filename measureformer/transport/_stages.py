@@ -61,27 +61,6 @@ def kernel_stage(
     return g + epsilon * jnp.log(fitted), flow
 
 
-def strip_stage(
-    costs: Costs, f: jax.Array, g: jax.Array, epsilon: jax.Array, spread: jax.Array
-) -> tuple[jax.Array, Flow]:
-    """The same with nothing stored, on one device: a strip of whole rows serves both updates."""
-    a, b = costs.x.mass, costs.y.mass
-    masked = jnp.where(b > 0, g, -jnp.inf)
-
-    def fit(u: jax.Array, v: jax.Array, factor: Any) -> tuple[jax.Array, jax.Array]:
-        def visit(tile: Tile, row: Any, column: Any) -> tuple[jax.Array, jax.Array]:
-            (f, mass, u), (g, demand) = row, column
-            kernel = _kernel(tile, f, g, epsilon)
-            u = _relax(u[:, 0], _inverse(_product(kernel, demand[0])), factor)
-            return u, _product(mass[:, 0] * u, kernel)
-
-        return costs.sweep(visit, (f, a, u), (masked, b * v))
-
-    u, v, fitted = _scale(fit, jnp.ones_like(a), jnp.ones_like(b), epsilon / spread)
-    capped = g + epsilon * jnp.log(jnp.minimum(v, fitted))
-    return g + epsilon * jnp.log(fitted), _flow(costs, f + epsilon * jnp.log(u), capped, epsilon)
-
-
 def ott_stage(
     costs: Costs, f: jax.Array, g: jax.Array, epsilon: jax.Array, spread: jax.Array
 ) -> tuple[jax.Array, Flow]:

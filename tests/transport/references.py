@@ -79,3 +79,21 @@ def assert_holds(bracket, value, rtol=None):
     if rtol is not None:
         assert bracket.converged
         assert upper - lower <= rtol * upper
+
+
+def assert_optimal(plan, source, target):
+    """A coupling has the right marginals and feasible potentials, and both attain its bracket."""
+    (x, a), (y, b) = ((np.asarray(z, float), w / np.sum(w)) for z, w in (source, target))
+    power, unit = int(plan.metric[1]), np.abs(x).max() or 1.0
+    unit = 2.0 ** np.frexp(unit)[1]
+    costs = cdist(x / unit, y / unit) ** power
+    f, g = (side / unit**power for side in plan.potentials)
+    lower, upper = (float(end / unit) ** power for end in (plan.bracket.lower, plan.bracket.upper))
+    noise = 1e-13 * costs.max()
+
+    assert np.all(plan.masses > 0) and np.all(np.diff(plan.rows * len(y) + plan.columns) > 0)
+    np.testing.assert_allclose(np.bincount(plan.rows, plan.masses, len(x)), a, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(np.bincount(plan.columns, plan.masses, len(y)), b, 0, 1e-12)
+    assert plan.masses @ costs[plan.rows, plan.columns] <= upper + noise
+    assert np.all((f[:, None] + g <= costs + noise)[np.ix_(a > 0, b > 0)])
+    assert a @ f + b @ g >= lower - noise or lower == 0

@@ -164,10 +164,13 @@ def test_long_sums_of_equal_terms_stay_inside_the_bracket():
     assert_holds(auto(mu, nu, 1e-3), 8 * (float(np.float32(0.7)) - float(np.float32(0.1))), 1e-3)
 
 
-def test_a_large_eager_call_iterates_and_then_finishes_exactly(exact_calls):
+def test_on_an_accelerator_an_eager_call_iterates_and_the_host_finishes(monkeypatch, exact_calls):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     mu, nu = random_pair("clustered", 1010, 1001, 2)
     assert_holds(mf.w1(mu, nu, rtol=1e-4), exact(mu, nu), 1e-4)
     assert exact_calls
+    assert_holds(mf.w1(mu, nu, rtol=0.1), exact(mu, nu), 0.1)
+    assert len(exact_calls) == 1
 
 
 def test_vmap_calls_the_exact_solver_only_where_it_is_needed(exact_calls):
@@ -180,11 +183,10 @@ def test_vmap_calls_the_exact_solver_only_where_it_is_needed(exact_calls):
     assert len(exact_calls) == 1
 
 
-def test_strips_give_the_same_bracket_as_a_stored_matrix(monkeypatch, exact_calls):
+def test_strips_give_the_same_bracket_as_a_stored_matrix(monkeypatch):
     monkeypatch.setattr(_costs, "STORED_PAIRS", 0)
     mu, nu = random_pair("heavy", 301, 203, 10)
-    assert_holds(auto(mu, nu, 1e-2), exact(mu, nu), 1e-2)
-    assert not exact_calls
+    assert_holds(mf.w1(mu, nu, method="sinkhorn", rtol=1e-2), exact(mu, nu), 1e-2)
 
 
 def shaped(n, dim):
@@ -192,10 +194,9 @@ def shaped(n, dim):
     return jax.tree.unflatten(jax.tree.structure(clouds()[0]), leaves)
 
 
-@pytest.mark.parametrize("method", ["auto", "sinkhorn"])
-def test_no_array_is_quadratic_and_products_are_at_full_precision(method):
+def test_no_array_is_quadratic_and_products_are_at_full_precision():
     large = shaped(32768, 64)
-    text = jax.jit(lambda mu, nu: mf.w1(mu, nu, method=method)).lower(large, large).as_text()
+    text = jax.jit(lambda mu, nu: mf.w1(mu, nu, method="sinkhorn")).lower(large, large).as_text()
     sizes = [np.prod(list(map(int, s.split("x")))) for s in re.findall(r"tensor<([\dx]+)x\w", text)]
     assert max(sizes) <= 128 * 32768
     products = [line for line in text.splitlines() if "dot_general" in line]

@@ -1,6 +1,7 @@
-"""`w1`: the choice of solver, and the derivative."""
+"""`w1` and `w2`: the choice of solver, and the derivative."""
 
 import functools
+import warnings
 from typing import Any, Literal
 
 import jax
@@ -11,6 +12,7 @@ from measureformer._base import is_concrete, keeps_float64, require_not_negative
 from measureformer.core import Measure, have_same_weights
 from measureformer.transport import _host, _iterative, _simplex
 from measureformer.transport._bracket import Bracket, Parameters, Strategy
+from measureformer.transport._costs import FUSED_DIM, STORED_PAIRS
 from measureformer.transport._measures import (
     BAD_POINT,
     bucketed,
@@ -22,10 +24,11 @@ from measureformer.transport._measures import (
 
 METHODS = ("auto", "exact", "sinkhorn")
 
-# Below these sizes the exact solver is the quicker: than iterating, and than compiling to iterate.
-_TRACED_PAIRS = 2**13
-_EAGER_PAIRS, _EAGER_SIDE = 10**6, 512
-_ITERATIVE_RTOL = 1e-4  # iterating seldom closes a narrower bracket
+_LEAST_PAIRS = 2**13  # below this the host solves faster than the device iterates
+_EAGER_PAIRS = 10**6  # and below this, faster than the device compiles
+_LEAST_RTOL = 1e-4  # iterating seldom closes a narrower bracket
+# In few dimensions the host beats a CPU's iteration from here, or from there at a loose tolerance.
+_LOW_DIM_PAIRS, _LOOSE_PAIRS, _LOOSE_RTOL = 2**19, 2**21, 5e-3
 
 
 @keeps_float64
@@ -49,10 +52,9 @@ def w1(
     Args:
         mu: A measure.
         nu: Another, in the same dimension.
-        method: `"exact"` sorts in one dimension and otherwise runs POT's network simplex, on the
-            host and for up to 2²⁸ pairs of atoms. `"sinkhorn"` runs ott-jax on the device, or the
-            mesh, at any size. `"auto"` iterates where that is faster, and calls the exact solver
-            if `rtol` is not met.
+        method: `"exact"` sorts in one dimension and otherwise ends with POT's network simplex, on
+            the host and for up to 2²⁸ pairs of atoms. `"sinkhorn"` runs ott-jax on the device, or
+            the mesh, at any size. `"auto"` takes the fastest way to `rtol`, at any size.
         rtol: The relative width at which to stop.
         position_cost: Needed if the measures have positions p and q, and makes the cost
             |x - y| + position_cost·|p - q|. At 0 they are ignored.
@@ -65,6 +67,36 @@ def w1(
     """
     if method not in METHODS:
         raise ValueError(f"Unknown method {method!r}; choose from {list(METHODS)}.")
+    return _distance(*problem(method, 1, mu, nu, rtol, position_cost))
+
+
+@keeps_float64
+def w2(
+    mu: Measure, nu: Measure, *, rtol: float = 1e-3, position_cost: float | None = None
+) -> Bracket:
+    """Return proven bounds on W2(μ, ν), the least root mean square of |x - y| over couplings.
+
+    It is solved on the host, and behaves as `w1` does under `jax.jit`, `jax.vmap` and `jax.grad`.
+
+    Args:
+        mu: A measure.
+        nu: Another, in the same dimension.
+        rtol: The relative width at which to stop.
+        position_cost: Needed if the measures have positions; see `w1`.
+
+    Examples:
+        >>> import measureformer as mf
+        >>> bracket = w2(mf.Measure([[0, 0], [9, 0]]), mf.Measure([[0, 1], [9, 7]]))
+        >>> print(bracket.value, bracket.converged)
+        5.0 True
+    """
+    return _distance(*problem("auto", 2, mu, nu, rtol, position_cost))
+
+
+def problem(
+    method: str, power: int, mu: Measure, nu: Measure, rtol: Any, position_cost: Any
+) -> tuple[Strategy, Measure, Measure, Parameters]:
+    """Checks a caller's arguments, and chooses the solvers."""
     require_not_negative(rtol=rtol)
     mu, nu = checked(mu, nu, position_cost)
     parameters = Parameters(
@@ -74,24 +106,48 @@ def w1(
     # Inside `jax.jit` even constants become tracers once they are touched.
     eager = is_concrete(arrays, parameters, jax.device_put(0.0))
     eager = eager and all(getattr(array, "is_fully_addressable", True) for array in arrays)
-    strategy = _choose(method, mu, nu, rtol, eager)
-    return (_eager if eager else _compiled)(strategy, mu, nu, parameters)
 
-
-def _choose(method: str, mu: Measure, nu: Measure, rtol: Any, eager: bool) -> Strategy:
-    n, m = len(mu.points), len(nu.points)
-    # Compiled code on a mesh never gathers the atoms onto one host.
-    gathers = placement_of(mu, nu) is None or eager
-    if method == "auto" and gathers and (_sortable(mu) or n * m <= _simplex.MAX_PAIRS):
-        small = n * m < _EAGER_PAIRS or min(n, m) < _EAGER_SIDE if eager else n * m < _TRACED_PAIRS
-        narrow = is_concrete(rtol) and bool(rtol < _ITERATIVE_RTOL)
-        iterates, solves_exactly = not (small or narrow or _sortable(mu)), True
-    else:
-        iterates, solves_exactly = method != "exact", method == "exact"
-    if solves_exactly:
+    # Compiled code on a mesh does not gather the atoms onto one host, if it has the choice.
+    stays_on_mesh = placement_of(mu, nu) is not None and not eager and power == 1
+    on_host = method == "exact" or (method == "auto" and not stays_on_mesh)
+    iterates = not on_host or (method == "auto" and power == 1 and _iterates(mu, nu, rtol, eager))
+    if method == "exact":
         _check_size(mu, nu)
     weight_eps = max(float(jnp.finfo(side.log_weights.dtype).eps) for side in (mu, nu))
-    return Strategy(method, eager, iterates, solves_exactly, working_dtype(mu, nu), weight_eps)
+    strategy = Strategy(method, power, eager, iterates, on_host, working_dtype(mu, nu), weight_eps)
+    return strategy, mu, nu, parameters
+
+
+def warn_if_open(bracket: Bracket, mu: Measure, nu: Measure, rtol: Any, stacklevel: int) -> None:
+    """Past the simplex's reach, a bracket can stay far wider than rounding explains."""
+    n, m = len(mu.points), len(nu.points)
+    if n * m > _simplex.MAX_PAIRS and not bracket.converged:
+        width = 1 - float(bracket.lower) / float(bracket.upper)
+        warnings.warn(
+            f"For {n:,} and {m:,} atoms the bracket closed to a relative width of {width:.2g}, "
+            f"not rtol={float(rtol):g}. Its bounds hold; a larger rtol gives them sooner.",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _distance(strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters) -> Bracket:
+    if not strategy.eager:
+        return _compiled(strategy, mu, nu, parameters)
+    bracket = _eager(strategy, mu, nu, parameters)
+    if strategy.method == "auto":
+        warn_if_open(bracket, mu, nu, parameters.rtol, stacklevel=4)
+    return bracket
+
+
+def _iterates(mu: Measure, nu: Measure, rtol: Any, eager: bool) -> bool:
+    """Whether Sinkhorn's iteration on a stored matrix should go before the host's solvers."""
+    pairs = len(mu.points) * len(nu.points)
+    rtol = float(rtol) if is_concrete(rtol) else _LEAST_RTOL
+    if rtol < _LEAST_RTOL or _sortable(mu) or not _LEAST_PAIRS <= pairs <= STORED_PAIRS:
+        return False
+    if jax.default_backend() != "cpu" or mu.points.shape[1] > FUSED_DIM:
+        return not eager or pairs >= _EAGER_PAIRS
+    return not eager and pairs <= (_LOOSE_PAIRS if rtol >= _LOOSE_RTOL else _LOW_DIM_PAIRS)
 
 
 def _sortable(mu: Measure) -> bool:
@@ -104,7 +160,7 @@ def _check_size(mu: Measure, nu: Measure) -> None:
 
 
 def _eager(strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters) -> Bracket:
-    """Goes from solver to solver in Python, so that the exact one needs nothing compiled."""
+    """Goes from solver to solver in Python, so that the host's need nothing compiled."""
     potential = None
     if strategy.iterates:
         sides = (side if placement_of(mu, nu) else bucketed(side) for side in (mu, nu))
@@ -114,7 +170,7 @@ def _eager(strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters)
         )
         if np.isnan(np.asarray(result.lower)):
             raise ValueError(BAD_POINT)
-        if result.converged or not strategy.solves_exactly:
+        if result.converged or not strategy.on_host:
             return result
     return jax.device_put(_host.bracket(strategy, mu, nu, parameters, potential))
 
@@ -133,7 +189,7 @@ def _traced(strategy: Strategy, *problem: Any) -> Bracket:
         if not strategy.iterates:
             return _host.traced_bracket(strategy, *problem)
         result, final, potential = _iterative.bracket(strategy, *problem)
-        if not strategy.solves_exactly:
+        if not strategy.on_host:
             return result
         finish = functools.partial(_host.traced_bracket, strategy, *problem, potential)
         return jax.lax.cond(final, lambda: result, finish)
@@ -147,7 +203,7 @@ def _traced_jvp(strategy: Strategy, primals: Any, tangents: Any) -> tuple[Bracke
     (mu, nu, parameters), (dmu, dnu, change) = primals, tangents
     _check_size(mu, nu)
     changes = dmu.points, dmu.log_weights, dnu.points, dnu.log_weights, change.position_cost
-    gradients = _host.traced_gradient(mu, nu, parameters.position_cost)
+    gradients = _host.traced_gradient(strategy.power, mu, nu, parameters.position_cost)
     rate: Any = sum(jnp.sum(a * b) for a, b in zip(gradients, changes, strict=True))
     no_change: Any = np.zeros((), jax.dtypes.float0)
     return _traced(strategy, *primals), Bracket(rate, rate, rate, no_change)
