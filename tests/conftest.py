@@ -11,6 +11,9 @@ from hypothesis import HealthCheck, settings
 from jax.extend.backend import get_backend
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Commands would keep their programs in the cache folder of whoever runs the tests.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+jax.config.update("jax_enable_compilation_cache", False)
 
 # The tests are tiny, so compiling takes most of their time. FULL_XLA=1 compiles as users do.
 if not os.environ.get("FULL_XLA"):

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from tyro.conf import arg
 
 import measureformer as mf
+from measureformer.cli._cache import compilation_cache
 from measureformer.cli._flags import given, refuse
 from measureformer.cli._output import announce, deliver, tell
 from measureformer.cli._tables import Tables, standardized
@@ -36,6 +37,7 @@ def probe(
     seed: int = 0,
     out: Path = Path("reports/probe"),
     json: bool = False,
+    no_cache: bool = False,
     tables: Tables = Tables(),
 ) -> None:
     """Report how far a transformer's output can move when its tokens do.
@@ -59,6 +61,7 @@ def probe(
         seed: Seeds everything random.
         out: The folder for report.json and report.html.
         json: Print the report as JSON, and nothing else.
+        no_cache: Neither read nor keep compiled programs in your cache folder.
         tables: How to read point files.
     """
     # Imported here, so that --help loads no JAX.
@@ -67,7 +70,7 @@ def probe(
     from measureformer.io import read_text
 
     require_seed(seed, "--seed")
-    common = given(seed=seed, margin=margin)
+    common = given(seed=seed, margin=margin, announce=None if json else announce)
     shape = given(depth=depth, heads=heads)
     reading = given(standardize=standardize, **dataclasses.asdict(tables))
     pretrained = given(text=text, pair=pair, image=image, max_tokens=max_tokens, layers=layers)
@@ -81,7 +84,7 @@ def probe(
         refuse(given(queries=queries), "needs POINTS as its context")
         words = {name: read_text(path) for name, path in given(text=text, pair=pair).items()}
         options: dict[str, Any] = pretrained | common | words
-        return inspection.probe_model(model, **options, announce=None if json else announce)
+        return inspection.probe_model(model, **options)
 
     def on_points() -> mf.Report:
         refuse(
@@ -102,7 +105,8 @@ def probe(
         )
         return dataclasses.replace(report, config=report.config | inputs | reading)
 
-    deliver(run, out, json=json)
+    with compilation_cache(enabled=not no_cache):
+        deliver(run, out, json=json)
 
 
 def _is_checkpoint(name: str) -> bool:

@@ -1,10 +1,12 @@
 """The `study` command."""
 
+import functools
 import inspect
 from pathlib import Path
 from typing import Literal
 
 import measureformer as mf
+from measureformer.cli._cache import compilation_cache
 from measureformer.cli._flags import given
 from measureformer.cli._output import deliver
 
@@ -33,6 +35,7 @@ def study(
     effort: float | None = None,
     out: Path | None = None,
     json: bool = False,
+    no_cache: bool = False,
 ) -> None:
     """Run an experiment and check its claims. After a kill, the same command resumes it.
 
@@ -46,6 +49,7 @@ def study(
         effort: A factor on their training steps, likewise.
         out: The folder for the report and for finished work; reports/NAME by default.
         json: Print the report as JSON, and nothing else.
+        no_cache: Neither read nor keep compiled programs in your cache folder.
     """
     from measureformer._base import require_seed
 
@@ -55,4 +59,6 @@ def study(
     if unknown := sizes.keys() - inspect.signature(run).parameters.keys():
         raise ValueError(f"The {name} study has no --{min(unknown)} to set; leave it out.")
     directory = out or Path("reports", name)
-    deliver(lambda: run(scale=scale, seed=seed, directory=directory, **sizes), directory, json=json)
+    work = functools.partial(run, scale=scale, seed=seed, directory=directory, **sizes)
+    with compilation_cache(enabled=not no_cache):
+        deliver(work, directory, json=json)

@@ -1,5 +1,8 @@
 """The `w1` command."""
 
+from __future__ import annotations
+
+import io
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -7,11 +10,12 @@ from typing import Annotated
 from tyro.conf import arg
 
 import measureformer as mf
-from measureformer.cli._output import tell
+from measureformer.cli._cache import compilation_cache
+from measureformer.cli._output import announce, tell
 from measureformer.cli._tables import Tables
 
-# Two cores take about a minute over 10,000 points a side.
-_PAIRS_A_MINUTE = 10**8
+# Past this many pairs of points, a bracket narrower than this takes minutes or more.
+_MANY_PAIRS, _QUICK_RTOL = 10**9, 0.02
 
 
 def w1(
@@ -20,7 +24,10 @@ def w1(
     /,
     *,
     rtol: float = 1e-3,
+    w2: bool = False,
+    plan: Annotated[Path | None, arg(metavar="FILE")] = None,
     json: bool = False,
+    no_cache: bool = False,
     tables: Tables = Tables(),
 ) -> None:
     """Print proven bounds on the W1 distance between two point files.
@@ -29,39 +36,74 @@ def w1(
         a: A point file: a table, an array, a mesh or a scan.
         b: Another, of the same dimension.
         rtol: The widest that the bracket may be, relative to its upper end.
+        w2: Bound the W2 distance instead.
+        plan: Write the moves to this CSV file: a row of A, a row of B, and the mass between them.
         json: Print the result as JSON.
+        no_cache: Neither read nor keep compiled programs in your cache folder.
         tables: How to read point files.
     """
     import jax
 
-    with jax.enable_x64(True):
-        files = tables.read(a, b)
-        mu, nu = (file.measure for file in files)
-        dims = mu.points.shape[1], nu.points.shape[1]
-        if dims[0] != dims[1]:
-            raise ValueError(
-                f"The dimensions differ: {a} has {dims[0]} coordinates and {b} has {dims[1]}. "
-                "Choose the same ones in both with --columns."
-            )
-        for file in files:
-            tell(str(file))
-        if dims[0] > 1:  # On a line, sorting does it.
-            _tell_cost(len(mu.points) * len(nu.points))
-        result = mf.w1(mu, nu, rtol=rtol).to_dict()
-    if json:
-        print(dumps(result))
-        return
+    if plan is not None:
+        _require_place(plan, a, b)
+    with jax.enable_x64(True), compilation_cache(enabled=not no_cache):
+        mu, nu = _read(a, b, tables)
+        _tell_if_long(mu, nu, rtol)
+        if plan is None:
+            _print((mf.w2 if w2 else mf.w1)(mu, nu, rtol=rtol), rtol, w2=w2, json=json)
+            return
+        coupling = mf.coupling(mu, nu, metric="w2" if w2 else "w1", rtol=rtol)
+        _print(coupling.bracket, rtol, w2=w2, json=json)
+    _write(coupling, plan)
+    if not json:
+        announce(f"Wrote {len(coupling.masses):,} moves to {plan}.")
+
+
+def _require_place(plan: Path, *inputs: Path) -> None:
+    from measureformer._base import require_writable
+
+    if plan.exists() and any(map(plan.samefile, inputs)):
+        raise ValueError(f"--plan would replace the point file {plan}. Choose another name.")
+    require_writable(plan.parent, plan.name)
+
+
+def _read(a: Path, b: Path, tables: Tables) -> tuple[mf.Measure, mf.Measure]:
+    files = tables.read(a, b)
+    mu, nu = (file.measure for file in files)
+    dims = mu.points.shape[1], nu.points.shape[1]
+    if dims[0] != dims[1]:
+        raise ValueError(
+            f"The dimensions differ: {a} has {dims[0]} coordinates and {b} has {dims[1]}. "
+            "Choose the same ones in both with --columns."
+        )
+    for file in files:
+        tell(str(file))
+    return mu, nu
+
+
+def _tell_if_long(mu: mf.Measure, nu: mf.Measure, rtol: float) -> None:
+    (n, dim), m = mu.points.shape, len(nu.points)
+    if dim > 1 and n * m > _MANY_PAIRS and rtol < _QUICK_RTOL:  # on a line, sorting does it
+        tell(
+            f"notice: these files make {n * m:,} pairs of points, so a bracket of {rtol:g} may "
+            f"take many minutes. --rtol {_QUICK_RTOL:g} answers much sooner."
+        )
+
+
+def _print(bracket: mf.Bracket, rtol: float, *, w2: bool, json: bool) -> None:
+    result = bracket.to_dict()
     value, lower, upper = (float(result[key]) for key in ("value", "lower", "upper"))
     width = "" if result["converged"] else f", wider than the {rtol:g} asked for"
-    print(f"W1 = {value:.6g}  (proven to lie in [{lower}, {upper}]{width})")
+    sentence = f"W{2 if w2 else 1} = {value:.6g}  (proven to lie in [{lower}, {upper}]{width})"
+    announce(dumps(result) if json else sentence)
 
 
-def _tell_cost(pairs: int) -> None:
-    minutes = pairs / _PAIRS_A_MINUTE
-    if minutes >= 2:
-        time = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:,.0f} hours"
-        tell(
-            f"notice: these files make {pairs:,} pairs of points, which may take {time} or more on "
-            "two cores. For a quicker answer, raise --rtol, reduce the clouds with "
-            "mf.sampling.quantize, or take the lower bound of mf.sliced_w1."
-        )
+def _write(coupling: mf.transport.Coupling, path: Path) -> None:
+    import numpy as np
+
+    from measureformer._base import write_atomically
+
+    table = io.BytesIO()
+    moves = np.c_[coupling.rows, coupling.columns, coupling.masses]
+    np.savetxt(table, moves, "%d,%d,%.17g", header="a,b,mass", comments="")
+    write_atomically(path, table.getvalue())

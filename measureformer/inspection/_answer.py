@@ -1,5 +1,8 @@
 """The report's answer: if the tokens move by this much, how far can the output move?"""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -8,7 +11,9 @@ import numpy as np
 from measureformer import bounds, probes
 from measureformer._base import stage
 from measureformer.core import Layer, Measure, Pool, walk
-from measureformer.inspection._findings import Answer, Prediction, affordable, pinned_margin
+from measureformer.inspection._findings import Answer, Prediction, pinned_margin
+from measureformer.inspection._lead import headline
+from measureformer.inspection._together import together
 from measureformer.inspection._tokens import TokenSet, from_cloud
 
 # An attack calls the model thousands of times, so a large cloud is thinned again.
@@ -23,6 +28,7 @@ def of_cloud(
     queries: TokenSet | None,
     margin: float | None,
     seed: int,
+    announce: Callable[[str], None],
 ) -> Answer:
     """Answer for moves of each token and for W1 budgets. Any `queries` stay fixed."""
 
@@ -33,11 +39,19 @@ def of_cloud(
     tokens, fixed = thinned(tokens), None if queries is None else thinned(queries).mu
     margins = probes.default_margins(tokens.mu)
     margins = margins if margin is None else np.union1d(margins, [margin])
-    each = _curve(key, model, tokens.mu, margins=margins, queries=fixed)
-    budgets = _curve(
-        key, model, tokens.mu, margins=margins, queries=fixed, metric="w1", radius=tokens.radius
+    curve = functools.partial(
+        probes.sensitivity, key, model, tokens.mu, margins=margins, queries=fixed, seconds=_SECONDS
     )
-    margin = pinned_margin(each, margins[0]) if margin is None else margin
+
+    def first() -> Answer:
+        each = curve()
+        answer = Answer(tokens, pinned_margin(each, margins[0]) if margin is None else margin, each)
+        announce(f"{headline(answer)}.")
+        return answer
+
+    answer, budgets = together(
+        model, "attacks and certificates", first, lambda: curve(metric="w1", radius=tokens.radius)
+    )
     constants = prediction = in_w1 = None
     if bounds.any_declares(model):
         with stage("the global constants"):
@@ -46,14 +60,9 @@ def of_cloud(
         prediction = _prediction(key, model, tokens.mu, "winf")
         if constants is not None and not walk.reads_positions(model):
             in_w1 = _prediction(key, model, tokens.mu, "w1")
-    return Answer(
-        tokens, margin, each, budgets, prediction, constants=constants, prediction_in_w1=in_w1
+    return dataclasses.replace(
+        answer, budgets=budgets, prediction=prediction, constants=constants, prediction_in_w1=in_w1
     )
-
-
-def _curve(key: jax.Array, model: Layer, mu: Measure, **options: object) -> probes.Sensitivity:
-    with stage("attacks and certificates"), affordable():
-        return probes.sensitivity(key, model, mu, seconds=_SECONDS, **options)  # type: ignore[arg-type]
 
 
 def _is_classifier(model: Layer, mu: Measure, constants: probes.GlobalConstants | None) -> bool:

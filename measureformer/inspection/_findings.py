@@ -91,8 +91,8 @@ class Answer:
     tokens: TokenSet
     margin: float
     each: probes.Sensitivity
-    budgets: probes.Sensitivity | None
-    prediction: Prediction | None
+    budgets: probes.Sensitivity | None = None
+    prediction: Prediction | None = None
     noun: str = "the output"
     constants: probes.GlobalConstants | None = None
     prediction_in_w1: Prediction | None = None

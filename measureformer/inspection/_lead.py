@@ -17,13 +17,6 @@ def lead(answer: Answer, subject: str, on_proof: str = "") -> Iterator[Section]:
     `on_proof` replaces the usual remark on a bound that is absent.
     """
     each, at = answer.each, answer.index
-    sentence = f"If each token moves by at most {answer.margin:.3g}, {answer.noun} "
-    sentence += f"can move by at least {down(each.lower[at])}"
-    if informs(answer, at):
-        sentence += f" and can never move more than {up(each.upper[at])}"
-    else:
-        sentence += ", and no useful bound is proven"
-
     rows: list[list[Any]] = []
     for k in sorted({0, at, min(at + 1, len(each.margins) - 1), len(each.margins) - 1}):
         proven = up(each.upper[k]) if informs(answer, k) else None
@@ -32,17 +25,27 @@ def lead(answer: Answer, subject: str, on_proof: str = "") -> Iterator[Section]:
         lower, upper = budgets.lower[at], budgets.upper[at]
         proven = up(upper) if upper <= LOOSE * lower else None
         rows.append([f"any mass, by {answer.margin:.3g} in W1", down(lower), proven])
-    if answer.tokens.subsample:
-        sentence += f" (on {len(answer.tokens):,} of the tokens)"
     table = Table(["The input moves", "The output moves at least", "and at most"], rows)
     text = _explanation(answer, subject, on_proof)
-    yield Section(
-        sentence + answer.tokens.cut_note, text, table, figures.band(answer), summary=True
-    )
+    yield Section(headline(answer), text, table, figures.band(answer), summary=True)
     if answer.prediction:
         yield _prediction(answer.prediction, answer.prediction_in_w1)
     if answer.constants:
         yield _constants(answer.constants, answer.tokens.mu.positions is not None)
+
+
+def headline(answer: Answer) -> str:
+    """The answer in one sentence, without its full stop."""
+    each, at = answer.each, answer.index
+    sentence = f"If each token moves by at most {answer.margin:.3g}, {answer.noun} "
+    sentence += f"can move by at least {down(each.lower[at])}"
+    if informs(answer, at):
+        sentence += f" and can never move more than {up(each.upper[at])}"
+    else:
+        sentence += ", and no useful bound is proven"
+    if answer.tokens.subsample:
+        sentence += f" (on {len(answer.tokens):,} of the tokens)"
+    return sentence + answer.tokens.cut_note
 
 
 def informs(answer: Answer, k: int) -> bool:

@@ -52,6 +52,7 @@ def probe(
     depth: int = 2,
     heads: int = 2,
     margin: float | None = None,
+    announce: Callable[[str], None] | None = None,
     seed: int = 0,
 ) -> Report:
     """Report how far a transformer's output can move when a cloud of tokens does.
@@ -71,6 +72,7 @@ def probe(
         heads: Its heads in each block.
         margin: The distance to answer for first. By default it is the largest of eight at which
             the band is within a factor of 2.
+        announce: Called with the answer's sentence as soon as that is known; `print` will do.
         seed: Seeds the model, the law and the searches.
     """
     for name, cloud in ("mu", mu), ("queries", queries):
@@ -99,7 +101,8 @@ def probe(
     if not is_given:
         config |= _saturation(whole)
     blocks = chosen_blocks(model) if is_given and queries is None else []
-    answer = of_cloud(jax.random.key(seed), model, tokens, whole[0].fixed, margin, seed)
+    key, fixed = jax.random.key(seed), whole[0].fixed
+    answer = of_cloud(key, model, tokens, fixed, margin, seed, announce or _silent)
     return _report(model, tokens, answer, whole, blocks, config, seed)
 
 

@@ -15,6 +15,7 @@ from measureformer.core import Cloud, Layer, Measure, TokenModel, walk
 
 _MOST_POINTS, _FEWEST_POINTS = 2048, 32
 _WORK = 2 * 10**9  # tokens × weights: about what two cores differentiate 250 times in a minute
+_FEW_WEIGHTS = 50_000
 _MOST_WORDS = 4096
 # A text of up to _WHOLE tokens is probed whole. Of a longer one, an excerpt will do.
 _WHOLE, _EXCERPT = 512, 128
@@ -191,6 +192,11 @@ def alice() -> str:
     """Return the first two chapters of Lewis Carroll's book (1865, public domain)."""
     # Users' scripts read the file from this place too.
     return (importlib.resources.files("measureformer") / "studies" / "alice.txt").read_text("utf-8")
+
+
+def is_small(model: Layer) -> bool:
+    """Whether the searches that call a model thousands of times are quick for this one."""
+    return weight_count(model) <= _FEW_WEIGHTS
 
 
 def weight_count(model: Layer) -> int:

@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from measureformer import bounds, probes, sampling
-from measureformer._base import stage
 from measureformer.core import Cloud, Layer, Measure
 from measureformer.inspection._findings import ALPHA, Bound, Constant, Metric, Response, Role
-from measureformer.inspection._tokens import TokenSet, from_cloud, weight_count
+from measureformer.inspection._together import together
+from measureformer.inspection._tokens import TokenSet, from_cloud, is_small
 
-# The searches for slivers and for a Hölder exponent call the model thousands of times.
-_SEARCH_WEIGHTS, _SLIVER_TOKENS = 50_000, 128
+_SLIVER_TOKENS = 128
 _SECONDS = 3.0  # for a method of the local certificate
 
 
@@ -53,25 +52,32 @@ def inputs(model: Layer, tokens: TokenSet, queries: TokenSet | None) -> list[Inp
 def measure_response(key: jax.Array, given: Input, margin: float, seed: int) -> Response:
     """Run every probe that suits an input, and compute every bound that covers it."""
     tokens, notes = given.tokens, dict[str, str]()
-    with stage("local constants"):
+
+    def local() -> tuple[Constant, Constant, dict[str, Bound]]:
         w1 = _constant(key, given, "w1", radius=tokens.radius)
         w2 = _constant(key, given, "w2")
-    with stage("bounds and certificates"):
-        proven = {} if given.role == "queries" else _certificates(key, given, w1, margin)
-    with stage("slivers of mass"):
-        proven["ball"] = _ball(given, {"particle": w1.ratio} | _slivers(key, given, seed, notes))
+        return w1, w2, {} if given.role == "queries" else _certificates(key, given, w1, margin)
+
+    slivers, (w1, w2, proven), sampled, holder = together(
+        given.model,
+        "local constants, slivers and rates",
+        lambda: _slivers(key, given, seed, notes),
+        local,
+        lambda: _sampling(key, given, notes),
+        lambda: _holder(key, given, notes),
+    )
     return Response(
         role=given.role,
         tokens=tokens,
         constants={"w1": w1, "w2": w2},
         margin=margin,
-        bounds=proven,
+        bounds=proven | {"ball": _ball(given, {"particle": w1.ratio} | slivers)},
         tails=probes.tails(given.f, tokens.mu),
         beta=_beta(tokens),
         proven_exponent=_proven_exponent(given, notes),
-        holder=_holder(key, given, notes),
-        sampling=_sampling(key, given, notes),
-        notes=notes,
+        holder=holder,
+        sampling=sampled,
+        notes=dict(sorted(notes.items())),  # in one order, whichever search ends first
     )
 
 
@@ -133,7 +139,7 @@ def _ball(given: Input, witnessed: dict[str, float]) -> Bound:
 
 
 def _slivers(key: jax.Array, given: Input, seed: int, notes: dict[str, str]) -> dict[str, float]:
-    if weight_count(given.model) > _SEARCH_WEIGHTS:
+    if not is_small(given.model):
         notes["slivers"] = (
             "Slivers were not searched, as the model is large; probes.lipschitz can do it."
         )
@@ -168,7 +174,7 @@ def _holder(key: jax.Array, given: Input, notes: dict[str, str]) -> probes.Scali
         why = "the worst pairs of cross-attention need both inputs to vary"
     elif mu.positions is not None:
         why = "its pairs have no positions"
-    elif weight_count(given.model) > _SEARCH_WEIGHTS:
+    elif not is_small(given.model):
         why = "the model is large; probes.holder can do it"
     else:
         dim, beta = mu.points.shape[1], _beta(given.tokens)

@@ -71,9 +71,24 @@ def test_w1_tells_the_cost_of_a_long_solve_before_it_starts(dim, told, capsys, m
     np.save("large.npy", np.random.default_rng(0).normal(size=(200_000, dim)))
     monkeypatch.setattr(mf, "w1", interrupt)
     assert main(["w1", "large.npy", "large.npy"]) == 130
-    assert (
-        "40,000,000,000 pairs of points, which may take 7 hours" in capsys.readouterr().err
-    ) == told
+    assert ("40,000,000,000 pairs of points" in capsys.readouterr().err) == told
+
+
+def test_w1_writes_the_plan_of_the_distance_that_it_prints(capsys, tmp_path):
+    (tmp_path / "near.txt").write_text("0 0\n5 0\n")
+    (tmp_path / "far.txt").write_text("5 1\n0 3\n")
+    for flags, distance in ([], 2.0), (["--w2"], 5**0.5):
+        assert main(["w1", "near.txt", "far.txt", "--plan", "plan.csv", "--json", *flags]) == 0
+        bracket = json.loads(capsys.readouterr().out)
+        assert bracket["lower"] <= distance <= bracket["upper"] and bracket["converged"]
+        assert (tmp_path / "plan.csv").read_text() == "a,b,mass\n0,1,0.5\n1,0,0.5\n"
+
+
+def test_a_plan_never_replaces_a_point_file(capsys, tmp_path):
+    before = (tmp_path / "a.csv").read_text()
+    assert main(["w1", "a.csv", "b.txt", "--plan", "./a.csv"]) == 2
+    assert "would replace the point file" in capsys.readouterr().err
+    assert (tmp_path / "a.csv").read_text() == before
 
 
 def test_probe_saves_what_it_prints(calls, capsys, tmp_path):

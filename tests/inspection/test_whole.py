@@ -28,7 +28,7 @@ def test_the_report_finds_a_known_constant_at_its_row_in_the_file():
 
 def test_the_report_leads_with_a_band_and_a_classifiers_two_margins(monkeypatch):
     """The logits are ±(the mean), which is 2, so every figure has a closed form."""
-    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    monkeypatch.setattr("measureformer.inspection._tokens._FEW_WEIGHTS", 0)
     model = mf.Transformer(mf.Pool(), mf.Linear([[1.0, -1.0]]))
     report = studies.probe(mf.Measure([1.0, 3.0]), model=model, margin=0.5)
     found = report.results["tokens"]["sensitivity"]
@@ -55,7 +55,7 @@ def test_a_stable_classifiers_report_has_its_global_constant_and_its_margins_in_
     tmp_path, monkeypatch, capsys
 ):
     """The logits are the mean distances to 1 and to -1, and the mean is 0.3."""
-    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    monkeypatch.setattr("measureformer.inspection._tokens._FEW_WEIGHTS", 0)
     monkeypatch.chdir(tmp_path)
     cones = mf.stable.Potentials([[1.0], [-1.0]], [[-9.0, 9.0], [9.0, -9.0]], [0.0, 0.0], 0.1)
     mf.save("stable.safetensors", cones)
@@ -70,7 +70,7 @@ def test_a_stable_classifiers_report_has_its_global_constant_and_its_margins_in_
 
 
 def test_cross_attention_is_probed_on_both_sides(monkeypatch):
-    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    monkeypatch.setattr("measureformer.inspection._tokens._FEW_WEIGHTS", 0)
     rng = np.random.default_rng(0)
     mu, eta = mf.Measure(rng.normal(size=(8, 3))), mf.Measure(rng.normal(size=(8, 2)))
     report = studies.probe(mu, queries=eta, depth=1, heads=1)
@@ -102,7 +102,7 @@ def test_a_misfit_or_oversized_model_is_refused():
 def test_a_witness_above_its_bound_heads_the_report_and_fails_the_command(
     monkeypatch, tmp_path, capsys
 ):
-    monkeypatch.setattr("measureformer.inspection._whole._SEARCH_WEIGHTS", 0)
+    monkeypatch.setattr("measureformer.inspection._tokens._FEW_WEIGHTS", 0)
     np.save(tmp_path / "cloud.npy", np.random.default_rng(0).normal(size=(8, 1)))
     command = ["probe", str(tmp_path / "cloud.npy"), "--depth", "1", "--out", str(tmp_path)]
     assert main(command) == 0
