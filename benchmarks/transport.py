@@ -5,6 +5,9 @@ bracket misses the exact value; a peer's is its relative distance from that valu
 """
 
 import functools
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +19,14 @@ from benchmarks.harness import Contender, Row, compiled, missing, race
 
 KINDS = ("Gaussian", "clustered", "heavy-tailed")
 TARGETS = {1e-2: 5.0, 1e-3: 3.0}  # tolerance: speed-up over POT
+LOW_DIM_TARGETS = {1e-2: 10.0, 1e-3: 7.0}  # the same at n = 4,096 and d = 3
+# Kind, n, d, tolerance, and the time to stay under, in POT's solves of 4,096 points.
+LARGE = (
+    ("Gaussian", 32_768, 8, 0.03, 2),
+    ("one law", 65_536, 3, 0.01, 5),
+    ("Gaussian", 10**6, 2, 0.005, 2),
+    ("Gaussian", 10**6, 3, 0.03, 4),
+)
 
 Pair = tuple[mf.Measure, mf.Measure]
 
@@ -31,8 +42,9 @@ def run(quick: bool) -> Iterator[Row]:
         yield _many_problems(dim)
     for n in (1024,) if quick else (1024, 4096):
         yield _small_displacement(n)
-    for n in (8192,) if quick else (8192, 32768):
-        yield _linear_memory(n)
+    for case in LARGE[:1] if quick else LARGE:
+        yield _large(*case)
+    yield _first_call()
 
 
 def clouds(kind: str, n: int, dim: int, seed: int = 0) -> Pair:
@@ -40,14 +52,14 @@ def clouds(kind: str, n: int, dim: int, seed: int = 0) -> Pair:
 
     Gaussian: N(0, I) against 1.2 N(0, I), shifted by 0.85. Heavy-tailed: the same with Student's t
     of 3 degrees of freedom. Clustered: two samples of eight clusters of width 0.5, whose centres
-    are N(0, 16 I).
+    are N(0, 16 I). One law: two samples of N(0, I).
     """
     generator = np.random.default_rng(seed)
     x, y = generator.normal(size=(2, n, dim))
     if kind == "clustered":
         centres = 4 * generator.normal(size=(8, dim))
         x, y = (centres[generator.integers(8, size=n)] + 0.5 * noise for noise in (x, y))
-    else:
+    elif kind != "one law":
         if kind == "heavy-tailed":
             x, y = (noise / np.sqrt(generator.chisquare(3, (n, 1)) / 3) for noise in (x, y))
         y = 1.2 * y + 0.85 / np.sqrt(dim)
@@ -58,9 +70,9 @@ def clouds(kind: str, n: int, dim: int, seed: int = 0) -> Pair:
 def _one_problem(kind: str, n: int, dim: int, rounds: int, with_ott: bool) -> Iterator[Row]:
     pair = clouds(kind, n, dim)
     exact = float(mf.w1(*pair, method="exact").value)
-    function, seconds = _program(n, dim)
-    for rtol, target in TARGETS.items():
-        call = functools.partial(function, *pair, np.float32(rtol))
+    for rtol, target in (LOW_DIM_TARGETS if (n, dim) == (4096, 3) else TARGETS).items():
+        function, seconds = _program(n, dim, rtol)
+        call = functools.partial(function, *pair)
         contenders = {
             "ours": Contender(call, functools.partial(_width, exact), rtol, seconds),
             "POT": _pot([pair], exact),
@@ -78,10 +90,10 @@ def _one_problem(kind: str, n: int, dim: int, rounds: int, with_ott: bool) -> It
 
 
 @functools.cache
-def _program(n: int, dim: int) -> tuple[Any, float | None]:
-    """One compiled `w1` for every cloud and tolerance of this shape, and its compile time."""
-    function = jax.jit(lambda mu, nu, rtol: mf.w1(mu, nu, rtol=rtol))
-    arguments = *clouds("Gaussian", n, dim), np.float32(1.0)
+def _program(n: int, dim: int, rtol: float) -> tuple[Any, float | None]:
+    """One compiled `w1` for every cloud of this shape, and its compile time."""
+    function = jax.jit(lambda mu, nu: mf.w1(mu, nu, rtol=rtol))
+    arguments = clouds("Gaussian", n, dim)
     seconds = compiled(function, *arguments).compile_seconds
     jax.block_until_ready(function(*arguments))
     return function, seconds
@@ -105,25 +117,44 @@ def _small_displacement(n: int) -> Row:
     noise = np.random.default_rng(1).normal(size=(n, 3)).astype(np.float32)
     pair = mu, mu.replace(points=mu.points + 1e-3 * noise)
     exact = float(mf.w1(*pair, method="exact").value)
-    function, seconds = _program(n, 3)
-    call = functools.partial(function, *pair, np.float32(1e-3))
+    function, seconds = _program(n, 3, 1e-3)
+    call = functools.partial(function, *pair)
     ours = Contender(call, functools.partial(_width, exact), 1e-3, seconds)
     work = f"w1 to 0.1%, a cloud and its displacement by 0.001, n = {n:,}, d = 3"
     return race(work, {"ours": ours, "POT": _pot([pair], exact)}, rounds=3, targets={"POT": 20})
 
 
-def _linear_memory(n: int) -> Row:
-    """Too large for an exact reference, so only the width is checked."""
+def _large(kind: str, n: int, dim: int, rtol: float, allowed: float) -> Row:
+    """Too large for an exact reference, so only the width is checked. POT does a smaller one."""
+    pair, small = clouds(kind, n, dim), clouds("Gaussian", 4096, 3)
+    call = functools.partial(mf.w1, *pair, rtol=rtol)
+    contenders = {
+        "ours": Contender(call, lambda out: _width(out.value, out), rtol),
+        "POT at 4,096": _pot([small], float(mf.w1(*small, method="exact").value)),
+    }
+    work = f"w1 to {100 * rtol:g}%, {kind}, n = {n:,}, d = {dim}"
+    return race(work, contenders, rounds=0, targets={"POT at 4,096": 1 / allowed})
 
-    def solve(mu: mf.Measure, nu: mf.Measure) -> mf.Bracket:
-        return mf.w1(mu, nu, rtol=0.05)
 
-    pair = clouds("Gaussian", n, 8)
-    ours = compiled(solve, *pair, error=lambda out: _width(out.value, out), tolerance=0.05)
-    series = "w1 to 5%, Gaussian, d = 8"
-    return race(
-        f"w1 to 5%, Gaussian, n = {n:,}, d = 8", {"ours": ours}, rounds=0, n=n, series=series
-    )
+def _first_call() -> Row:
+    """Whole scripts, with their imports. POT is spared the array libraries that it would load."""
+    points = "import numpy as np; x, y = np.random.default_rng(0).normal(size=(2, 1024, 3)); y += 1"
+    scripts = {
+        "ours": "import measureformer as mf; print(mf.w1(mf.Measure(x), mf.Measure(y)).value)",
+        "POT": "import ot; print(ot.emd2([], [], ot.dist(x, y, 'euclidean'), numItermax=10**9))",
+    }
+    spared = {f"POT_BACKEND_DISABLE_{name}": "1" for name in ("PYTORCH", "JAX", "TENSORFLOW")}
+
+    def run_script(name: str) -> float:
+        command = [sys.executable, "-c", f"{points}; {scripts[name]}"]
+        return float(subprocess.check_output(command, env=os.environ | spared))
+
+    error = functools.partial(_miss, run_script("POT"))
+    contenders = {
+        name: Contender(functools.partial(run_script, name), error, 1e-3) for name in scripts
+    }
+    work = "The first w1 of a new process, n = 1,024, d = 3"
+    return race(work, contenders, rounds=3, targets={"POT": 1})
 
 
 def _width(exact: Any, bracket: mf.Bracket) -> float:

@@ -16,7 +16,7 @@ def compilation_cache(*, enabled: bool) -> Iterator[None]:
     import platformdirs
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-    if not enabled or jax.config.jax_compilation_cache_dir:
+    if not enabled or jax.config.values["jax_compilation_cache_dir"]:
         yield
         return
     folder = platformdirs.user_cache_path("measureformer") / "programs"
@@ -25,7 +25,7 @@ def compilation_cache(*, enabled: bool) -> Iterator[None]:
         "jax_compilation_cache_max_size": MOST_BYTES,
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
-    before = {name: getattr(jax.config, name) for name in settings}
+    before = {name: jax.config.values[name] for name in settings}
 
     def configure(values: dict[str, Any]) -> None:
         for name, value in values.items():

@@ -21,7 +21,7 @@ def together(model: Layer, label: str, *jobs: Callable[[], Any]) -> list[Any]:
     """Run jobs that probe `model`, and return their results in order. Put the longest first."""
     import ot  # noqa: F401  It loads SciPy, which two threads must not import at once.
 
-    device = jax.config.jax_default_device
+    device = jax.config.values["jax_default_device"]
 
     def run(job: Callable[[], Any]) -> Any:
         with probes.precise(), jax.default_device(device):  # JAX's settings belong to a thread
