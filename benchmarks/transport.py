@@ -117,9 +117,12 @@ def _small_displacement(n: int) -> Row:
     noise = np.random.default_rng(1).normal(size=(n, 3)).astype(np.float32)
     pair = mu, mu.replace(points=mu.points + 1e-3 * noise)
     exact = float(mf.w1(*pair, method="exact").value)
-    function, seconds = _program(n, 3, 1e-3)
-    call = functools.partial(function, *pair)
-    ours = Contender(call, functools.partial(_width, exact), 1e-3, seconds)
+
+    def solve(mu: mf.Measure, points: jax.Array) -> mf.Bracket:
+        return mf.w1(mu, mu.replace(points=points))  # so that the weights are known to be the same
+
+    error = functools.partial(_width, exact)
+    ours = compiled(solve, mu, pair[1].points, error=error, tolerance=1e-3)
     work = f"w1 to 0.1%, a cloud and its displacement by 0.001, n = {n:,}, d = 3"
     return race(work, {"ours": ours, "POT": _pot([pair], exact)}, rounds=3, targets={"POT": 20})
 

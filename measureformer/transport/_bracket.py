@@ -49,7 +49,8 @@ class Strategy:
     method: str
     power: int  # 1 for W1, 2 for W2
     eager: bool  # whether it runs outside every JAX transformation
-    iterates: bool  # whether the device goes first
+    on_device: bool  # whether the device goes first, and tries to pair the atoms row by row
+    iterates: bool  # whether it goes on to Sinkhorn's iteration
     on_host: bool  # whether the host finishes what is left
     dtype: np.dtype  # of the result
     weight_eps: float  # of the type that stored the log-weights

@@ -110,11 +110,14 @@ def problem(
     # Compiled code on a mesh does not gather the atoms onto one host, if it has the choice.
     stays_on_mesh = placement_of(mu, nu) is not None and not eager and power == 1
     on_host = method == "exact" or (method == "auto" and not stays_on_mesh)
-    iterates = not on_host or (method == "auto" and power == 1 and _iterates(mu, nu, rtol, eager))
+    may_use_device = method == "auto" and power == 1 and _is_worth_the_device(mu, nu, rtol)
+    iterates = not on_host or (may_use_device and _iterates(mu, nu, rtol, eager))
+    on_device = iterates or (may_use_device and not eager and len(mu.points) == len(nu.points))
     if method == "exact":
         _check_size(mu, nu)
     weight_eps = max(float(jnp.finfo(side.log_weights.dtype).eps) for side in (mu, nu))
-    strategy = Strategy(method, power, eager, iterates, on_host, working_dtype(mu, nu), weight_eps)
+    dtype = working_dtype(mu, nu)
+    strategy = Strategy(method, power, eager, on_device, iterates, on_host, dtype, weight_eps)
     return strategy, mu, nu, parameters
 
 
@@ -139,15 +142,19 @@ def _distance(strategy: Strategy, mu: Measure, nu: Measure, parameters: Paramete
     return bracket
 
 
+def _is_worth_the_device(mu: Measure, nu: Measure, rtol: Any) -> bool:
+    is_loose = not is_concrete(rtol) or float(rtol) >= _LEAST_RTOL
+    pairs = len(mu.points) * len(nu.points)
+    return is_loose and not _sortable(mu) and _LEAST_PAIRS <= pairs <= STORED_PAIRS
+
+
 def _iterates(mu: Measure, nu: Measure, rtol: Any, eager: bool) -> bool:
     """Whether Sinkhorn's iteration on a stored matrix should go before the host's solvers."""
     pairs = len(mu.points) * len(nu.points)
-    rtol = float(rtol) if is_concrete(rtol) else _LEAST_RTOL
-    if rtol < _LEAST_RTOL or _sortable(mu) or not _LEAST_PAIRS <= pairs <= STORED_PAIRS:
-        return False
     if jax.default_backend() != "cpu" or mu.points.shape[1] > FUSED_DIM:
         return not eager or pairs >= _EAGER_PAIRS
-    return not eager and pairs <= (_LOOSE_PAIRS if rtol >= _LOOSE_RTOL else _LOW_DIM_PAIRS)
+    is_loose = is_concrete(rtol) and float(rtol) >= _LOOSE_RTOL
+    return not eager and pairs <= (_LOOSE_PAIRS if is_loose else _LOW_DIM_PAIRS)
 
 
 def _sortable(mu: Measure) -> bool:
@@ -162,7 +169,7 @@ def _check_size(mu: Measure, nu: Measure) -> None:
 def _eager(strategy: Strategy, mu: Measure, nu: Measure, parameters: Parameters) -> Bracket:
     """Goes from solver to solver in Python, so that the host's need nothing compiled."""
     potential = None
-    if strategy.iterates:
+    if strategy.on_device:
         sides = (side if placement_of(mu, nu) else bucketed(side) for side in (mu, nu))
         numbers = Parameters(*(np.asarray(number, strategy.dtype) for number in parameters))
         result, _, potential = _iterative.bracket(
@@ -186,12 +193,13 @@ def _traced(strategy: Strategy, *problem: Any) -> Bracket:
     # Problems of a batch go one by one: each stops when it is done, and takes one branch.
     @jax.custom_batching.sequential_vmap
     def solve(*problem: Any) -> Bracket:
-        if not strategy.iterates:
+        if not strategy.on_device:
             return _host.traced_bracket(strategy, *problem)
         result, final, potential = _iterative.bracket(strategy, *problem)
         if not strategy.on_host:
             return result
-        finish = functools.partial(_host.traced_bracket, strategy, *problem, potential)
+        guess = potential if strategy.iterates else None
+        finish = functools.partial(_host.traced_bracket, strategy, *problem, guess)
         return jax.lax.cond(final, lambda: result, finish)
 
     return solve(*problem)

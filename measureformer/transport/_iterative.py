@@ -52,9 +52,10 @@ def bracket(
 
         lower, upper, g = _by_pairing(costs)
         lower, upper = jnp.maximum(lower - allowance, 0), upper + allowance
-        settled = finished(lower, upper) | (strategy.on_host & (upper < 2 * lower))
-        anneal = functools.partial(_anneal, costs, strategy, allowance, rtol, finished)
-        lower, upper, g = jax.lax.cond(settled, lambda *known: known, anneal, lower, upper, g)
+        if strategy.iterates:
+            settled = finished(lower, upper) | (strategy.on_host & (upper < 2 * lower))
+            anneal = functools.partial(_anneal, costs, strategy, allowance, rtol, finished)
+            lower, upper, g = jax.lax.cond(settled, lambda *known: known, anneal, lower, upper, g)
 
         valid = jnp.isfinite(sum(costs.total(s.mass * s.reach)[0] for s in (costs.x, costs.y)))
         valid &= position_cost >= 0
