@@ -46,7 +46,8 @@ def of_cloud(
     def first() -> Answer:
         each = curve()
         answer = Answer(tokens, pinned_margin(each, margins[0]) if margin is None else margin, each)
-        announce(f"{headline(answer)}.")
+        if not np.any(each.lower > each.upper):  # or the report's alarm must come first
+            announce(f"{headline(answer)}.")
         return answer
 
     answer, budgets = together(

@@ -113,8 +113,8 @@ def test_a_witness_above_its_bound_heads_the_report_and_fails_the_command(
 
     monkeypatch.setattr(bounds, "log_lipschitz", lambda *_, **__: -1000.0)
     assert main(command) == 1
-    assert capsys.readouterr().out.startswith(
-        "A witness exceeds its proven bound (tokens-under-ball"
-    )
+    early_answer, report = capsys.readouterr().out.split("\n", 1)
+    assert early_answer.startswith("If each token moves")
+    assert report.startswith("A witness exceeds its proven bound (tokens-under-ball")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert page.index("exceeds its proven bound") < page.index("<h2>")
