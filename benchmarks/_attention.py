@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,116 +12,172 @@ import numpy as np
 import measureformer as mf
 from benchmarks.harness import Contender, compiled, missing
 
+Mode = Literal["forward", "gradient", "tangent"]
+MODES: tuple[Mode, ...] = ("forward", "gradient", "tangent")
+
 # The loss of a backward pass reads only these queries, so that a float64 gradient stays cheap. No
 # contender can profit from that, since the cotangent is data.
 CHECKED = 32
+# Matrix products and exponentials for each score.
+_OPERATIONS = {"forward": (2, 1), "gradient": (7, 2), "tangent": (7, 2)}
 
 
 class Case:
-    """Gaussian q, k and v of shape [n, heads, d], with Dirichlet weights."""
+    """Gaussian q, k and v of shape [batch, n, heads, d], with Dirichlet weights.
+
+    Every contender returns the output, followed by dq, dk and dv for a gradient, or by the output's
+    tangent as (q, k, v) moves along (k, v, q).
+    """
 
     def __init__(
-        self, n: int, heads: int, d: int, *, backward: bool = False, dtype: Any = jnp.float32
+        self,
+        n: int,
+        heads: int,
+        d: int,
+        mode: Mode = "forward",
+        *,
+        batch: int = 1,
+        causal: bool = False,
+        dtype: Any = jnp.float32,
     ) -> None:
         rng = np.random.default_rng(0)
-        self.n, self.heads, self.d, self.backward = n, heads, d, backward
-        vectors = rng.standard_normal((4, n, heads, d), dtype=np.float32)
-        self.rows = np.linspace(0, n - 1, CHECKED).astype(int)
-        vectors[3, ~np.isin(np.arange(n), self.rows)] = 0
+        self.n, self.heads, self.d, self.batch = n, heads, d, batch
+        self.mode, self.causal, self.dtype = mode, causal, jnp.dtype(dtype)
+        vectors = rng.standard_normal((4, batch, n, heads, d), dtype=np.float32)
+        self.rows = np.unique(np.linspace(0, n - 1, CHECKED).astype(int))
+        vectors[3][:, ~np.isin(np.arange(n), self.rows)] = 0
         self.q, self.k, self.v, self.cotangent = (jnp.asarray(x, dtype) for x in vectors)
         self.log_weights = jnp.asarray(np.log(rng.dirichlet(np.ones(n))), jnp.float32)
+        # An accelerator multiplies float32 in fewer bits by default.
         full = dtype == jnp.float32 and jax.default_backend() == "cpu"
         self.tolerance = 1e-4 if full else 3e-2
 
     def __str__(self) -> str:
-        passes = "Forward and backward" if self.backward else "Forward"
-        return f"{passes}, n = {self.n:,}, h = {self.heads}, d = {self.d}"
+        batch = f"{self.batch} x " * (self.batch > 1)
+        sizes = f"{batch}n = {self.n:,}, h = {self.heads}, d = {self.d}"
+        return f"{self.mode.capitalize()}, {sizes}{', causal' * self.causal}"
 
-    def error(self, result: Any, *, causal: bool = False, weighted: bool = True) -> float:
-        """The largest error of the output, or of dq, dk and dv, over their largest entry."""
-        arrays = self.q[self.rows], self.k, self.v, self.cotangent[self.rows]
-        q, k, v, g = (np.asarray(x, float).swapaxes(0, 1) for x in arrays)
-        scores = q @ k.mT / self.d**0.5 + weighted * np.asarray(self.log_weights, float)
-        if causal:
-            scores[:, self.rows[:, None] < np.arange(self.n)] = -np.inf
+    @property
+    def scores(self) -> int:
+        """The number of scores, with those that a mask hides."""
+        return self.batch * self.heads * self.n**2
+
+    def error(self, result: Any, *, weighted: bool = True) -> float:
+        """The largest error of any array for the batch's last member, over its largest entry."""
+        q, k, v, g, *actual = (
+            np.asarray(x[-1]).astype(float).swapaxes(0, 1)
+            for x in (self.q, self.k, self.v, self.cotangent, *result[:4])
+        )
+        rows, scale = self.rows, self.d**-0.5
+        scores = scale * q[:, rows] @ k.mT + weighted * np.asarray(self.log_weights, float)
+        if self.causal:
+            scores[:, rows[:, None] < np.arange(self.n)] = -np.inf
         p = np.exp(scores - scores.max(axis=2, keepdims=True))
         p /= p.sum(axis=2, keepdims=True)
-        expected, actual = [p @ v], [np.asarray(result[0], float)[self.rows]]
-        if self.backward:
-            ds = p * (g @ v.mT - (g * expected[0]).sum(axis=2, keepdims=True)) / self.d**0.5
-            expected += [ds @ k, ds.mT @ q, p.mT @ g]
-            dq, dk, dv = (np.asarray(x, float) for x in result[1:4])
-            actual += [dq[self.rows], dk, dv]
+        expected = [p @ v]
+        if self.mode == "gradient":
+            g = g[:, rows]
+            ds = scale * p * (g @ v.mT - (g * expected[0]).sum(axis=2, keepdims=True))
+            expected += [ds @ k, ds.mT @ q[:, rows], p.mT @ g]
+        elif self.mode == "tangent":
+            dp = scale * p * (k[:, rows] @ k.mT + q[:, rows] @ v.mT)
+            expected += [dp @ v + p @ q - dp.sum(axis=2, keepdims=True) * expected[0]]
+        actual[:2] = [x[:, rows] for x in actual[:2]]
         pairs = zip(actual, expected, strict=True)
-        return float(np.max([abs(a.swapaxes(0, 1) - b).max() / abs(b).max() for a, b in pairs]))
+        return float(np.max([abs(a - b).max() / abs(b).max() for a, b in pairs]))
 
-    def _enter(self, function: Callable[..., jax.Array], **checks: bool) -> Contender:
+    def _enter(self, function: Callable[..., jax.Array], *, weighted: bool = True) -> Contender:
         def work(positions: jax.Array, cotangent: jax.Array, *primals: jax.Array) -> tuple:
-            if not self.backward:
-                return (function(*primals, positions),)
-            out, pull = jax.vjp(lambda *primals: function(*primals, positions), *primals)
-            return out, *pull(cotangent)
+            at_positions = functools.partial(function, positions)
+            q, k, v, log_weights = primals
+            if self.mode == "gradient":
+                out, pull = jax.vjp(at_positions, *primals)
+                return out, *pull(cotangent)
+            if self.mode == "tangent":
+                return jax.jvp(lambda *qkv: at_positions(*qkv, log_weights), (q, k, v), (k, v, q))
+            return (at_positions(*primals),)
 
         arguments = jnp.arange(self.n), self.cotangent, self.q, self.k, self.v, self.log_weights
-        error = functools.partial(self.error, **checks)
+        error = functools.partial(self.error, weighted=weighted)
         return compiled(work, *arguments, error=error, tolerance=self.tolerance)
 
-    def ours(self, backend: str = "auto", *, causal: bool = False) -> Contender:
+    def ours(self, backend: str = "auto") -> Contender:
         """`mf.attend`. Positions arrive as traced arrays, as they do in a layer."""
 
-        def function(*arguments: jax.Array) -> jax.Array:
-            *primals, positions = arguments
-            options = {"q_positions": positions, "k_positions": positions, "causal": causal}
-            return mf.attend(*primals, backend=backend, **options)
+        def function(positions: jax.Array, *primals: jax.Array) -> jax.Array:
+            *vectors, log_weights = primals
+            options = {"q_positions": positions, "k_positions": positions, "causal": self.causal}
+            one = functools.partial(mf.attend, log_weights=log_weights, backend=backend, **options)
+            if self.batch == 1:
+                return one(*(x[0] for x in vectors))[None]
+            return jax.vmap(one)(*vectors)
 
-        return self._enter(function, causal=causal)
+        return self._enter(function)
 
     def jax_nn(self, implementation: Any = "xla", *, weighted: bool = True) -> Contender:
         """`jax.nn.dot_product_attention`, with the log-weights as a broadcast bias."""
 
-        def function(*arguments: jax.Array) -> jax.Array:
-            *vectors, log_weights, _ = arguments
+        def function(_: jax.Array, *primals: jax.Array) -> jax.Array:
+            *vectors, log_weights = primals
             bias = log_weights[None, None, None] if weighted else None
-            return jax.nn.dot_product_attention(*vectors, bias, implementation=implementation)
+            options = {"is_causal": self.causal, "implementation": implementation}
+            return jax.nn.dot_product_attention(*vectors, bias, **options)
 
         return self._enter(function, weighted=weighted)
 
     def pytorch(self) -> Contender | str:
-        """PyTorch's fused attention with a key bias. It does not differentiate the weights."""
+        """PyTorch's fused attention, or its plain one for a tangent, which the fused one lacks.
+
+        It gets the weights as a key bias, and does not differentiate them. Its causal kernel and
+        its flash attention on a GPU take no bias, so they attend without weights.
+        """
         if reason := missing("torch"):
             return reason
         import torch
+        from torch.nn.attention import SDPBackend, sdpa_kernel
 
         device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
         if device is None or (device == "cuda" and not torch.cuda.is_available()):
             return "it cannot use JAX's device"
-        *vectors, cotangent = (
-            torch.tensor(np.asarray(x).swapaxes(0, 1)[None].copy(), device=device)
+        dtype = getattr(torch, self.dtype.name)
+        q, k, v, cotangent = (
+            torch.tensor(np.asarray(x, np.float32).swapaxes(1, 2).copy()).to(device, dtype)
             for x in (self.q, self.k, self.v, self.cotangent)
         )
-        vectors = [x.requires_grad_(self.backward) for x in vectors]
-        bias = torch.tensor(np.asarray(self.log_weights), device=device)[None, None, None]
+        vectors = tuple(x.requires_grad_(self.mode == "gradient") for x in (q, k, v))
+        weighted = device == "cpu" and not self.causal
+        bias = torch.tensor(np.asarray(self.log_weights))[None, None, None] if weighted else None
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        function = functools.partial(sdpa, attn_mask=bias, is_causal=self.causal)
 
-        def call() -> list[Any]:
-            out = torch.nn.functional.scaled_dot_product_attention(*vectors, attn_mask=bias)
-            gradients = torch.autograd.grad(out, vectors, cotangent) if self.backward else ()
+        def results() -> tuple:
+            if self.mode == "tangent":
+                with sdpa_kernel(SDPBackend.MATH):
+                    return torch.func.jvp(function, vectors, (k, v, q))
+            out = function(*vectors)
+            if self.mode == "gradient":
+                return out, *torch.autograd.grad(out, vectors, cotangent)
+            return (out,)
+
+        def call() -> tuple:
+            tensors = results()
             if device == "cuda":
                 torch.cuda.synchronize()
-            return [out, *gradients]
+            return tensors
 
-        def error(tensors: list[Any]) -> float:
-            return self.error([x.detach().cpu().numpy()[0].swapaxes(0, 1) for x in tensors])
+        def error(tensors: tuple) -> float:
+            arrays = [x.detach().float().cpu().numpy().swapaxes(1, 2) for x in tensors]
+            return self.error(arrays, weighted=weighted)
 
         return Contender(call, error, self.tolerance)
 
     def shares(self, seconds: float) -> dict[str, str]:
         """The rates of products and exponentials, as shares of the measured ceilings."""
-        scores = self.n**2 * self.heads
-        products, exponentials = (7, 2) if self.backward else (2, 1)
-        flops, exps = ceilings()
+        rate = self.scores / seconds / (2 if self.causal else 1)
+        (products, exponentials), (flops, exps) = _OPERATIONS[self.mode], ceilings()
         return {
-            "matmul ceiling": f"{2 * products * self.d * scores / seconds / flops:.0%}",
-            "exp ceiling": f"{exponentials * scores / seconds / exps:.0%}",
+            "matmul ceiling": f"{2 * products * self.d * rate / flops:.0%}",
+            "exp ceiling": f"{exponentials * rate / exps:.0%}",
         }
 
 

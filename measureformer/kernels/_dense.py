@@ -53,8 +53,10 @@ def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 def _dense(problem: Problem, bias: Array | None) -> Array:
     p = prepare(problem)
     (m, heads, d), (_, groups, e) = p.q.shape, p.v.shape
-    q = (p.scale * p.q).reshape(m, groups, heads // groups, d)
-    products = jnp.einsum("mgrd,ngd->grmn", q, centred_keys(p))
+    # Heads go first by hand: the layouts that XLA would choose make the products twice as slow.
+    q = jnp.moveaxis((p.scale * p.q).reshape(m, groups, heads // groups, d), 0, 2)
+    k, v = centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1)
+    products = jnp.einsum("grmd,gnd->grmn", q, k)
     log_weights = jnp.broadcast_to(p.log_weights[:, None, None, :], products.shape)
     bias = None if bias is None else bias.reshape(products.shape)
     scores = differentiable_sum(products, log_weights, bias)
@@ -64,5 +66,5 @@ def _dense(problem: Problem, bias: Array | None) -> Array:
     over_keys = functools.partial(jnp.max, axis=-1, keepdims=True)
     top = highest(lax.stop_gradient(scores), over_keys)
     mass = jnp.exp(scores.below(top))
-    out = jnp.einsum("grmn,nge->grme", mass, p.v) / divisor(mass.sum(axis=-1, keepdims=True), top)
+    out = jnp.einsum("grmn,gne->grme", mass, v) / divisor(mass.sum(axis=-1, keepdims=True), top)
     return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)

@@ -91,19 +91,17 @@ def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tup
     zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, tiling.rows))
     no = jnp.zeros_like(like, bool)
 
-    def fold(
-        queries: Queries, score: Callable, combine: Callable, state: Any, wanted: Array
-    ) -> Any:
+    def fold(queries: Queries, score: Callable, combine: Callable, state: Any) -> Any:
         def visit(tiling: Tiling, index: Array, state: Any) -> Any:
             keys = jax.tree.map(lambda x: x[index], tiles)
             return combine(state, score(tiling, queries, keys, constants), keys.values)
 
-        step: Callable = functools.partial(visit, dataclasses.replace(tiling, mask=Mask()))
-        if tiling.mask:
-            edges = _tiles.partly_hidden(tiling, queries, tiles)
-            step = functools.partial(_either, edges, functools.partial(visit, tiling), step)
-        first, stop = _tiles.span(_tiles.visible(tiling, queries, tiles))
-        return lax.fori_loop(first, jnp.where(wanted, stop, 0), step, state)
+        unmasked = functools.partial(visit, dataclasses.replace(tiling, mask=Mask()))
+        if not tiling.mask:
+            return lax.fori_loop(0, len(tiles.values), unmasked, state)
+        edges = _tiles.partly_hidden(tiling, queries, tiles)
+        step = functools.partial(_either, edges, functools.partial(visit, tiling), unmasked)
+        return lax.fori_loop(*_tiles.span(_tiles.visible(tiling, queries, tiles)), step, state)
 
     def add_plain(sums: Array, scores: Array, values: Array) -> Array:
         return sums + values @ jnp.exp(scores)
@@ -111,17 +109,20 @@ def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tup
     def raise_top(top: Score, scores: Score, _: Array) -> Score:
         return higher(top, highest(scores, functools.partial(jnp.max, axis=-2, keepdims=True)))
 
-    def row(sharp: Array, queries: Queries) -> tuple[Array, tuple[Array, Total]]:
-        # Loops of no turns stand for branches, because vmap would run both sides of a cond.
-        plain = fold(queries, _tiles.rounded_scores, add_plain, zero_sums, ~sharp)
-        in_range = jnp.isfinite(plain).all() & _is_mild(jnp.log(plain[..., -1, :]))
-        top = Score(jnp.where(in_range, zero_shift, -jnp.inf), zero_shift)
-        top = fold(queries, _tiles.scores, raise_top, top, ~in_range)
+    def shifted(queries: Queries) -> tuple[Score, Array]:
+        top = fold(queries, _tiles.scores, raise_top, Score(zero_shift - jnp.inf, zero_shift))
 
         def add_shifted(sums: Array, scores: Score, values: Array) -> Array:
             return sums + values @ jnp.exp(scores.below(top))
 
-        sums = fold(queries, _tiles.scores, add_shifted, jnp.where(in_range, plain, 0), ~in_range)
+        return top, fold(queries, _tiles.scores, add_shifted, zero_sums)
+
+    def row(sharp: Array, queries: Queries) -> tuple[Array, tuple[Array, Total]]:
+        unshifted = functools.partial(fold, queries, _tiles.rounded_scores, add_plain, zero_sums)
+        plain = lax.cond(_tiles.in_any_of_batch(sharp), lambda: zero_sums, unshifted)
+        in_range = jnp.isfinite(plain).all() & _is_mild(jnp.log(plain[..., -1, :]))
+        kept = Score(zero_shift, zero_shift), plain
+        top, sums = lax.cond(_tiles.in_any_of_batch(~in_range), shifted, lambda _: kept, queries)
         mass = divisor(sums[..., -1:, :], top)
         total = jax.tree.map(lambda x: x[..., 0, :], Total(top, jnp.log(mass)))
         return ~_is_mild(finite_shift(top.high)), (sums[..., :-1, :] / mass, total)

@@ -6,7 +6,7 @@ import types
 import pytest
 
 from benchmarks import harness, report
-from benchmarks._attention import Case
+from benchmarks._attention import MODES, Case
 
 
 def test_a_race_is_checked_interleaved_and_reported(monkeypatch, tmp_path):
@@ -36,9 +36,12 @@ def test_a_race_is_checked_interleaved_and_reported(monkeypatch, tmp_path):
     assert "absent skipped: no_such_peer is not installed" in table
 
 
-def test_the_attention_check_tells_right_from_wrong():
-    case = Case(40, 2, 3, backward=True)
+@pytest.mark.parametrize("mode", MODES)
+def test_the_attention_check_tells_right_from_wrong(mode):
+    case = Case(40, 2, 3, mode, batch=2, causal=mode != "forward")
     ours = case.ours()
-    out, dq, dk, dv, _ = ours.call()
-    assert ours.error((out, dq, dk, dv)) < case.tolerance
-    assert ours.error((out, dq, 1.1 * dk, dv)) > case.tolerance
+    results = ours.call()[:4]
+    assert ours.error(results) < case.tolerance
+    for spoilt in range(len(results)):
+        wrong = [x * (1.01 if index == spoilt else 1) for index, x in enumerate(results)]
+        assert ours.error(wrong) > case.tolerance
