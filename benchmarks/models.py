@@ -43,6 +43,8 @@ def _transformers(name: str, loader: str, ids: np.ndarray) -> Contender | str:
     import torch
     import transformers
 
-    model = getattr(transformers, loader).from_pretrained(name, dtype=torch.float32).eval()
+    # Its own code, and not kernels that it would fetch from the Hub.
+    options = {"dtype": torch.float32, "use_kernels": False}
+    model = getattr(transformers, loader).from_pretrained(name, **options).eval()
     batch = torch.tensor(ids)[None]
     return Contender(torch.inference_mode()(lambda: model(batch)[0][0].numpy()))
