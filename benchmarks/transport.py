@@ -1,4 +1,4 @@
-"""`mf.w1` against POT's exact solver and against ott-jax tuned to the same accuracy.
+"""`mf.w1` against POT's exact solver, ott-jax tuned to the same accuracy, and geomloss.
 
 Every time includes the cost matrix. Our error is the bracket's relative width, or infinity if the
 bracket misses the exact value; a peer's is its relative distance from that value.
@@ -38,6 +38,8 @@ def run(quick: bool) -> Iterator[Row]:
             for kind in KINDS:
                 with_ott = n == 1024 and kind == "Gaussian" and (dim == 64 or not quick)
                 yield from _one_problem(kind, n, dim, 3 if n == 1024 else 0, with_ott)
+    if not quick:
+        yield _against_geomloss()
     for dim in (3,) if quick else (3, 64):
         yield _many_problems(dim)
     for n in (1024,) if quick else (1024, 4096):
@@ -97,6 +99,21 @@ def _program(n: int, dim: int, rtol: float) -> tuple[Any, float | None]:
     seconds = compiled(function, *arguments).compile_seconds
     jax.block_until_ready(function(*arguments))
     return function, seconds
+
+
+def _against_geomloss() -> Row:
+    """Its multiscale Sinkhorn solver gives no bracket, so its error is recorded and not judged."""
+    pair = clouds("Gaussian", 4096, 3)
+    exact = float(mf.w1(*pair, method="exact").value)
+    call = functools.partial(_program(4096, 3, 1e-2)[0], *pair)
+    contenders = {
+        "ours": Contender(call, functools.partial(_width, exact), 1e-2),
+        "geomloss": _geomloss(pair, exact),
+    }
+    row = race("w1 to 1% beside geomloss, Gaussian, n = 4,096, d = 3", contenders, rounds=1)
+    if "geomloss" in row.timings:
+        row.notes["geomloss's error"] = row.timings["geomloss"].error
+    return row
 
 
 def _many_problems(dim: int) -> Row:
@@ -187,6 +204,17 @@ def _pot(pairs: list[Pair], exact: Any) -> Contender | str:
         return [ot.emd2(a, b, cdist(x, y), numItermax=10**9) for x, a, y, b in problems]
 
     return Contender(solve, functools.partial(_miss, exact), 1e-6)
+
+
+def _geomloss(pair: Pair, exact: float) -> Contender | str:
+    if reason := missing("geomloss") or missing("pykeops"):
+        return reason
+    import torch
+    from geomloss import SamplesLoss
+
+    loss = SamplesLoss("sinkhorn", p=1, blur=0.01, scaling=0.9, debias=False, backend="multiscale")
+    arrays = [torch.tensor(np.asarray(x)) for mu in pair for x in (mu.weights, mu.points)]
+    return Contender(lambda: float(loss(*arrays)), functools.partial(_miss, exact))
 
 
 def _tuned_ott(pair: Pair, exact: float, rtol: float) -> Contender | str:
