@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from measureformer import _base
 from measureformer.kernels._chebyshev import chebyshev
 from measureformer.kernels._cudnn import cudnn
 from measureformer.kernels._dense import dense, in_blocks
+from measureformer.kernels._linear import in_linear_memory
 from measureformer.kernels._problem import Problem, ScoreBias, pose
-from measureformer.kernels._tiled import tiled
 
 BACKENDS = ("auto", "dense", "tiled", "chebyshev", "pallas", "cudnn")
 
@@ -93,7 +94,7 @@ def attend(
     if backend == "dense":
         return dense(problem, score_bias)
     if backend == "tiled":
-        return tiled(problem, score_bias)
+        return in_linear_memory(problem, score_bias)
     if score_bias is not None:
         raise ValueError(f'backend="{backend}" takes no score_bias. Use backend="tiled".')
     if backend == "chebyshev":
@@ -107,4 +108,6 @@ def attend(
 
 
 def _choose(problem: Problem) -> str:
+    if problem.dtype == jnp.bfloat16 and _base.platform() != "cpu":
+        return "tiled"  # which multiplies in bfloat16 there
     return "dense" if len(problem.q) * len(problem.k) <= 256 * 256 else "tiled"

@@ -7,12 +7,15 @@ lost, keep a float32 log-weight, and the kernel adds them up in its float32 accu
 import dataclasses
 import functools
 import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from measureformer import _base
+from measureformer.kernels._cards import compute_capability
+from measureformer.kernels._linear import in_linear_memory
+from measureformer.kernels._operation import Operation
 from measureformer.kernels._problem import (
     Problem,
     centred_keys,
@@ -21,15 +24,12 @@ from measureformer.kernels._problem import (
     relative,
     rescaling_values,
 )
-from measureformer.kernels._tiled import tiled
+from measureformer.kernels._scores import LARGEST_HALF_SCORE
+from measureformer.kernels._sweep import widen
 from measureformer.kernels._tiles import in_any_of_batch
 
-_WIDEST = 256
 # The queries' entry in the first extra column, which extends the short range of float16.
 _LEVER = 1024.0
-# The kernel rounds scores and their log-sum-exp to float32. Up to this size, that costs a share no
-# more than float16's own rounding.
-_LARGEST_SCORE = 2.0**12
 
 
 def cudnn(problem: Problem) -> Array:
@@ -39,10 +39,18 @@ def cudnn(problem: Problem) -> Array:
             f'backend="cudnn" takes bfloat16 or float16, got {problem.dtype}. '
             'Cast q, k and v, or use backend="tiled".'
         )
-    if _width(problem) > _WIDEST:
+    capability = compute_capability()
+    if capability is not None and capability < 8:
         raise ValueError(
-            f'backend="cudnn" takes head dimensions up to {_WIDEST}, less 3 for log-weights, got '
-            f'{problem.q.shape[2]} and {problem.v.shape[2]}. Use backend="tiled".'
+            'backend="cudnn" needs an NVIDIA GPU of compute capability 8.0 (Ampere) or more. This '
+            f'one has {capability}. Use backend="auto".'
+        )
+    widest = 128 if capability is not None and capability < 9 else 256
+    if _width(problem) > widest:
+        raise ValueError(
+            f'On this device backend="cudnn" takes head dimensions up to {widest}, less 3 for '
+            f"log-weights or an odd number of keys, got {problem.q.shape[2]} and "
+            f'{problem.v.shape[2]}. Use backend="auto".'
         )
     # The kernel applies a constant scale in float32, which spares q a second rounding.
     if isinstance(problem.scale, numbers.Real) and 1e-3 <= float(problem.scale) <= 1e3:
@@ -50,9 +58,13 @@ def cudnn(problem: Problem) -> Array:
     return _cudnn(problem, 1.0)
 
 
+def _is_folded(problem: Problem) -> bool:
+    """The kernel's gradient needs even lengths, and only a log-weight can hide an added key."""
+    return problem.log_weights is not None or len(problem.k) % 2 == 1
+
+
 def _width(problem: Problem) -> int:
-    extra = 0 if problem.log_weights is None else 3
-    width = max(problem.q.shape[2] + extra, problem.v.shape[2])
+    width = max(problem.q.shape[2] + 3 * _is_folded(problem), problem.v.shape[2])
     return width + -width % 8
 
 
@@ -73,19 +85,31 @@ def fold(q: Array, k: Array, bias: Array, dtype: jnp.dtype) -> tuple[Array, Arra
     return jnp.concatenate([q, levers], axis=-1), jnp.concatenate([k, pieces], axis=-1)
 
 
-def _kernel(q: Array, k: Array, v: Array, **options: Any) -> Array:
-    if jax.default_backend() == "gpu":
-        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
-    # A CPU has no float16 product with a float32 accumulator. Widening changes no entry.
-    wide = (x.astype(jnp.float32) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*wide, implementation="xla", **options).astype(q.dtype)
+def _kernel(scale: float, causal: bool, *arrays: Array) -> Array:
+    """Attention on q, k, v and perhaps a mask.
+
+    JAX's own rule for `vmap` needs all of them batched, and it has none for a tangent.
+    """
+
+    def through_xla(q: Array, k: Array, v: Array, mask: Array | None = None) -> list[Array]:
+        # A CPU has no float16 product with a float32 accumulator. Widening changes no entry.
+        wide = (x.astype(jnp.float32) for x in (q, k, v))
+        return [attention(*wide, mask=mask, implementation="xla").astype(q.dtype)]
+
+    def through_cudnn(q: Array, k: Array, v: Array, mask: Array | None = None) -> list[Array]:
+        return [attention(q, k, v, mask=mask, implementation="cudnn")]
+
+    attention = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=causal)
+    run = through_cudnn if _base.platform() == "gpu" else through_xla
+    operation = Operation(run, plain=through_xla, stacked=True, reversible=True)
+    return operation(*(x[None] for x in arrays))[0][0]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 @rescaling_values
 def _cudnn(problem: Problem, scale: float) -> Array:
     def on_tiles() -> Array:
-        return tiled(dataclasses.replace(problem, scale=scale * problem.scale))
+        return in_linear_memory(dataclasses.replace(problem, scale=scale * problem.scale))
 
     is_mild = _is_mild(lax.stop_gradient(prepare(problem)), scale, problem.dtype)
     return lax.cond(in_any_of_batch(~is_mild), on_tiles, lambda: _fused(problem, scale))
@@ -98,29 +122,28 @@ def _is_mild(p: Problem, scale: float, half: jnp.dtype) -> Array:
     if p.mask:
         # A query may see only the lightest keys.
         largest -= jnp.where(p.log_weights == -jnp.inf, 0, relative(p.log_weights)).min()
-    return (largest <= _LARGEST_SCORE) & (q.max() <= float(jnp.finfo(half).max))
+    return (largest <= LARGEST_HALF_SCORE) & (q.max() <= float(jnp.finfo(half).max))
 
 
 def _fused(problem: Problem, scale: float) -> Array:
     p = prepare(problem)
     (m, heads, _), (n, groups, e) = p.q.shape, p.v.shape
-    q, k = p.scale * p.q, centred_keys(p)
-    if problem.log_weights is not None:
-        q, k = fold(q, k, relative(p.log_weights).T / scale, problem.dtype)
 
-    def widen(x: Array, rows: int) -> Array:
-        padding = (0, rows), (0, 0), (0, _width(problem) - x.shape[2])
-        return jnp.pad(x.astype(problem.dtype), padding)
+    def evened(x: Array, fill: float = 0.0) -> Array:
+        return jnp.pad(x, [(0, len(x) % 2)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
 
-    kernel = functools.partial(_kernel, scale=scale)
+    q, k, v = map(evened, (p.scale * p.q, centred_keys(p), p.v))
+    if _is_folded(problem):
+        q, k = fold(q, k, evened(relative(p.log_weights).T / scale, -jnp.inf), problem.dtype)
+    vectors = [widen(x.astype(problem.dtype), _width(problem)) for x in (q, k, v)]
+
     in_row_order = problem.q_positions is None and problem.k_positions is None
     if not p.mask or (in_row_order and p.mask.window is None):
         # A query that sees only padding averages its values, which are zero.
-        return kernel(widen(q, 0), widen(k, 0), widen(p.v, 0), is_causal=p.mask.causal)[:, :, :e]
+        return _kernel(scale, p.mask.causal, *vectors)[:m, :, :e]
 
-    # Any other mask goes as an array, with which cuDNN's gradient needs even lengths.
+    # Any other mask goes as an array.
     seen = p.mask.sees(order(p.q_positions)[:, None], order(p.k_positions)[None, :])
-    mask = jnp.pad(seen, ((0, m % 2), (0, n % 2)))[None, None]
-    out = kernel(widen(q, m % 2), widen(k, n % 2), widen(p.v, n % 2), mask=mask)[:m, :, :e]
+    out = _kernel(scale, False, *vectors, jnp.pad(seen, ((0, m % 2), (0, n % 2)))[None])[:m, :, :e]
     sees_mass = (seen[:, None, :] & (p.log_weights != -jnp.inf)[None]).any(axis=2)
     return jnp.where(jnp.repeat(sees_mass, heads // groups, axis=1)[:, :, None], out, 0)

@@ -5,6 +5,7 @@ the transpose of an `Operation` are operations again, so its transformations nes
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ class Operation:
         plain: The same in ordinary JAX, if JAX cannot differentiate `run`.
         transpose: For a function of `(*fixed, *linear)`, the map from `(*fixed, *cotangents)` to
             the cotangents of `linear`. By default JAX derives it.
+        reversible: Whether JAX can take the gradient of `run`, though not its tangent.
         fixed: The number of leading arguments in which the function is not linear.
         stacked: Whether every argument and result has a first axis of independent problems, which
             a batch can join. Otherwise `vmap` runs one problem at a time, so branches stay lazy.
@@ -36,36 +38,57 @@ class Operation:
     transpose: Flat | None = None
     fixed: int = 0
     stacked: bool = False
+    reversible: bool = False
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
-        return _primitive.bind(*arrays, operation=self)
+        return _primitive.bind(*_varying_alike(arrays), operation=self)
 
     def __repr__(self) -> str:
         return getattr(self.run, "func", self.run).__name__
 
 
+def _varying_alike(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Inside a user's shard_map, an operation's arguments must vary over the same mesh axes."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    every = frozenset().union(*varying)
+    return [
+        x if own == every else lax.pcast(x, tuple(every - own), to="varying")
+        for x, own in zip(arrays, varying, strict=True)
+    ]
+
+
 def _evaluate(*arrays: Array, operation: Operation) -> Sequence[Array]:
-    return list(operation.run(*arrays))
+    # It may be traced after the caller has left `jax.enable_x64`.
+    with jax.enable_x64(jax.enable_x64.value or any(x.dtype.itemsize == 8 for x in arrays)):
+        return list(operation.run(*arrays))
 
 
 def _shapes(*avals: Any, operation: Operation) -> list[Any]:
-    arguments = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals]
-    results = jax.eval_shape(operation.run, *arguments)
-    return [jax.core.ShapedArray(x.shape, x.dtype) for x in results]
+    return jax.make_jaxpr(functools.partial(_evaluate, operation=operation))(*avals).out_avals
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, operation: Operation) -> tuple:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    count, plain = len(primals), operation.plain or operation.run
+    count = len(primals)
+
+    def restricted(function: Flat, arrays: Sequence[Array]) -> tuple[Flat, tuple[Array, ...]]:
+        """`function` of the arguments that move, and their values."""
+
+        def of_moving(*moved: Array) -> Sequence[Array]:
+            replaced = dict(zip(moving, moved, strict=True))
+            return list(function(*(replaced.get(i, x) for i, x in enumerate(arrays[:count]))))
+
+        return of_moving, tuple(arrays[i] for i in moving)
 
     def derivative(*arrays: Array) -> Sequence[Array]:
-        def restricted(*moved: Array) -> Sequence[Array]:
-            replaced = dict(zip(moving, moved, strict=True))
-            return plain(*(replaced.get(i, x) for i, x in enumerate(arrays[:count])))
+        return jax.jvp(*restricted(operation.plain or operation.run, arrays), arrays[count:])[1]
 
-        return jax.jvp(restricted, tuple(arrays[i] for i in moving), arrays[count:])[1]
+    def gradient(*arrays: Array) -> Sequence[Array]:
+        function, point = restricted(operation.run, arrays)
+        return jax.vjp(function, *point)[1](list(arrays[count:]))
 
-    linear = Operation(derivative, fixed=count, stacked=operation.stacked)
+    transpose = gradient if operation.reversible else None
+    linear = Operation(derivative, transpose=transpose, fixed=count, stacked=operation.stacked)
     return operation(*primals), linear(*primals, *(tangents[i] for i in moving))
 
 
@@ -78,7 +101,7 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: Operation)
 
     def transposed(*arrays: Array) -> Sequence[Array]:
         stack = arrays[0].shape[: operation.stacked]
-        zeros = [jnp.zeros((*stack, *shape), dtype) for shape, dtype in shapes]
+        zeros = [jnp.zeros_like(arrays[-1], dtype, (*stack, *shape)) for shape, dtype in shapes]
         _, pull = jax.vjp(lambda *linear: list(plain(*arrays[:count], *linear)), *zeros)
         return pull(list(arrays[count:]))
 

@@ -1,14 +1,14 @@
 """A sweep as a Mosaic kernel for Hopper GPUs.
 
-One warpgroup owns 64 rows. Tiles of columns are copied into shared memory a step ahead of the
-tensor cores. Those have no float32 product, so a float32 matrix is held as three bfloat16 pieces
-and multiplied in six passes.
+A block has up to two warpgroups that compute, with 64 rows each, and one that copies tiles of
+columns into shared memory ahead of them. They wait only for those tiles, so one's softmax can run
+while the other uses the tensor cores. Those have no float32 product, so a float32 matrix is held as
+three bfloat16 pieces and multiplied in six passes.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,21 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from measureformer.kernels._sweep import Named, Sweep, widen
+from measureformer.kernels._sweep import Named, Sweep, lengthen, widen
 
 _HEIGHT = 64
 _SHARED_BYTES = 220 * 1024
 _WIDEST = 256
+# Registers for a thread. Three warpgroups must share 512 of them.
+_COMPUTING_REGISTERS, _COPYING_REGISTERS = 240, 24
+
+
+class Schedule(NamedTuple):
+    """The warpgroups that compute, the columns in a tile, and the tiles in flight."""
+
+    groups: int
+    width: int
+    stages: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,46 +38,58 @@ class _Unit:
     """Matrices are lists of pieces in shared memory, and vectors have one axis."""
 
     query_axis: int
+    on_edge: Any
 
     def pairs(self, row_matrix: Sequence[Any], column_matrix: Sequence[Any]) -> Array:
         columns = [_transposed(x) for x in column_matrix]
         # Every sweep must round a score alike, whichever side its queries are on.
-        return _product(row_matrix, columns, mirrored=self.query_axis == 1)
+        return _accumulate(_factors(row_matrix, columns, mirrored=self.query_axis == 1))
 
-    def mix(self, tile: Array, column_matrix: Sequence[Any]) -> Array:
+    def mix(self, tile: Array, column_matrix: Sequence[Any], onto: Array) -> Array:
         pieces = [tile.astype(jnp.bfloat16)]
         for _ in column_matrix[1:]:
             tile -= pieces[-1].astype(jnp.float32)
             pieces.append(tile.astype(jnp.bfloat16))
-        return _product(pieces, column_matrix)
+        factors = _factors(pieces, column_matrix)
+        # The tensor cores' sums are truncated, which float32 would notice over many tiles.
+        return _accumulate(factors, onto) if len(pieces) == 1 else onto + _accumulate(factors)
 
-    def spread(self, vector: Array, like: Array, axis: int) -> Array:
-        return lax.broadcast_in_dim(vector, like.shape, (axis,))
+    def spread(self, vector: Any, like: Array, axis: int) -> Array:
+        # A vector in shared memory takes no registers until now.
+        return lax.broadcast_in_dim(vector[...], like.shape, (axis,))
 
     def reduce(self, reduction: Callable, tile: Array) -> Array:
         return reduction(tile, axis=1)
+
+    def at_edge(self, hide: Callable, scores: Any) -> Any:
+        return lax.cond(self.on_edge, hide, lambda scores: scores, scores)
 
 
 def _transposed(matrix: Any) -> Any:
     return matrix.transpose((1, 0))
 
 
-def _product(left: Sequence[Any], right: Sequence[Any], *, mirrored: bool = False) -> Array:
+def _factors(left: Sequence[Any], right: Sequence[Any], *, mirrored: bool = False) -> list[tuple]:
     # The smallest terms go first; those below float32's precision are left out.
     terms = [(i, order - i) for order in reversed(range(len(left))) for i in range(order + 1)]
-    return _accumulate([(left[j], right[i]) if mirrored else (left[i], right[j]) for i, j in terms])
+    return [(left[j], right[i]) if mirrored else (left[i], right[j]) for i, j in terms]
 
 
-def _accumulate(factors: list[tuple[Any, Any]]) -> Array:
-    """Σ a @ b on the tensor cores."""
+def _accumulate(factors: list[tuple], onto: Array | None = None) -> Array:
+    """Σ a @ b on the tensor cores, added in place to `onto`."""
 
-    def body(accumulator: Any) -> Array:
+    def add(accumulator: Any) -> None:
         for a, b in factors:
             plgpu.wgmma(accumulator, a, b)
+
+    def fresh(accumulator: Any) -> Array:
+        add(accumulator)
         return accumulator[...]
 
+    if onto is not None:
+        return pl.run_state(add)(plgpu.ACC.init(onto))
     a, b = factors[0]
-    return pl.run_scoped(body, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+    return pl.run_scoped(fresh, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
 
 
 def _count_pieces(sweep: Sweep) -> int:
@@ -84,30 +106,37 @@ def _split(matrix: Array, count: int) -> Array:
     return jnp.stack(pieces, axis=1).astype(jnp.bfloat16)
 
 
-def schedule(sweep: Sweep, rows: Named, columns: Named) -> tuple[int, int] | None:
-    """The columns in a tile and the tiles in flight, or None if the heads are too wide to fit."""
+def schedule(sweep: Sweep, rows: Named, columns: Named) -> Schedule | None:
+    """The largest tiles that fit, or None if the heads are too wide for any."""
     row_widths, column_widths = (
         [x.shape[2] + -x.shape[2] % 64 for x in side.values() if x.ndim == 3]
         for side in (rows, columns)
     )
     if max(column_widths) > _WIDEST:
         return None
-    choices = [(64, 2), (64, 1), (32, 1)]
-    if sweep.dtype == jnp.bfloat16 and len(column_widths) + len(row_widths) <= 3:
-        choices.insert(0, (128, 2))
-    for width, stages in choices:
-        elements = _HEIGHT * sum(row_widths) + stages * width * sum(column_widths)
+    # Only the forward sweep in bfloat16 has the registers for 128 columns.
+    is_light = sweep.dtype == jnp.bfloat16 and len(row_widths) == 1 and max(column_widths) <= 128
+    choices = [(2, 128, 2)] * is_light + [(2, 64, 2), (1, 64, 2), (1, 64, 1), (1, 32, 1)]
+    for groups, width, stages in choices:
+        elements = groups * _HEIGHT * sum(row_widths) + stages * width * sum(column_widths)
         if 2 * _count_pieces(sweep) * elements <= _SHARED_BYTES:
-            return width, stages
+            return Schedule(groups, width, stages)
     return None
 
 
 def run(sweep: Sweep, rows: Named, columns: Named, *, interpret: Any = None) -> Named:
-    """The sums of a sweep whose lengths are multiples of 128, and which has a `schedule`."""
-    tiling = schedule(sweep, rows, columns)
-    assert tiling is not None
-    (width, stages), (heads, m) = tiling, rows["position"].shape
-    spans = sweep.spans(rows, columns, _HEIGHT, width)
+    """The sums of a sweep that has a `schedule`."""
+    with jax.enable_x64(False):  # The kernel's indices and constants must be 32 bits wide.
+        sums = _call(sweep, lengthen(rows, 128), lengthen(columns, 128), interpret)
+    return {name: x[:, : rows["position"].shape[1]] for name, x in sums.items()}
+
+
+def _call(sweep: Sweep, rows: Named, columns: Named, interpret: Any) -> Named:
+    plan = schedule(sweep, rows, columns)
+    assert plan is not None
+    (groups, width, stages), (heads, m) = plan, rows["position"].shape
+    tiling = rows, columns, groups * _HEIGHT, width
+    spans = sweep.spans(*tiling) + (sweep.interiors(*tiling) if sweep.mask else ())
     pieces = _count_pieces(sweep)
     rows, columns = jax.tree.map(lambda x: _split(x, pieces) if x.ndim == 3 else x, (rows, columns))
 
@@ -131,19 +160,29 @@ def run(sweep: Sweep, rows: Named, columns: Named, *, interpret: Any = None) -> 
     inputs, structure = jax.tree.flatten((spans, rows, columns))
 
     def kernel(*refs: Any) -> None:
-        outputs = dict(zip(sweep.sums, refs[len(inputs) : -2], strict=True))
-        spans, rows, columns = jax.tree.unflatten(structure, refs[: len(inputs)])
-        row_stream = _Stream(rows, _HEIGHT, pieces, *refs[-2])
-        column_stream = _Stream(columns, width, pieces, *refs[-1])
-        _sweep_row(sweep, spans, row_stream, column_stream, stages, outputs)
+        *arrays, row_buffers, column_buffers, consumed = refs
+        spans, rows, columns = jax.tree.unflatten(structure, arrays[: len(inputs)])
+        block = _Block.find(plan, spans, _Stream(columns, width, pieces, *column_buffers), consumed)
+        outputs = dict(zip(sweep.sums, arrays[len(inputs) :], strict=True))
+        row_stream, group = _Stream(rows, _HEIGHT, pieces, *row_buffers), lax.axis_index("group")
+        pl.when(group < groups)(lambda: block.compute(sweep, group, row_stream, outputs))
+        pl.when(group == groups)(block.supply)
 
     sums = plgpu.kernel(
         kernel,
         out_type=shapes,
-        scratch_types=[buffers(rows, 1, _HEIGHT), buffers(columns, stages, width)],
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        grid=(heads * m // _HEIGHT,),
+        scratch_types=[
+            buffers(rows, groups, _HEIGHT),
+            buffers(columns, stages, width),
+            plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
+        ],
+        compiler_params=plgpu.CompilerParams(
+            approx_math=sweep.rounded, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
+        ),
+        grid=(heads * m // (groups * _HEIGHT),),
         grid_names=("tile",),
+        num_threads=groups + 1,
+        thread_name="group",
         kernel_name=f"attend_{sweep.step.__name__}",
         interpret=interpret,
     )(*inputs)
@@ -176,40 +215,75 @@ class _Stream:
                 plgpu.copy_gmem_to_smem(source.at[head, piece, tokens], target, barrier)
 
     def read(self, slot: Any) -> Named:
-        """Wait for a slot. Vectors come into registers, and matrices stay where they are."""
+        """Wait for a slot to fill, and return its arrays."""
         plgpu.barrier_wait(self.barrier.at[slot])
         return {
-            name: shared[slot] if shared.ndim == 2 else self._pieces(name, slot)
+            name: shared.at[slot] if shared.ndim == 2 else self._pieces(name, slot)
             for name, shared in self.shared.items()
         }
 
 
-def _sweep_row(
-    sweep: Sweep, spans: Any, rows: _Stream, columns: _Stream, stages: int, outputs: Named
-) -> None:
-    tile, per_head = lax.axis_index("tile"), jnp.int32(spans[0].shape[1])
-    head, row = lax.div(tile, per_head), lax.rem(tile, per_head)
-    first, stop = spans[0][head, row], spans[1][head, row]
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """The warpgroups that share one stream of columns, from tile `first` to before `stop`."""
 
-    def fetch(column: Array, slot: Any) -> None:
-        pl.when(column < stop)(functools.partial(columns.fetch, head, column, slot))
+    plan: Schedule
+    columns: _Stream
+    consumed: Any  # for each slot, a barrier that opens once every group has done with it
+    head: Array
+    row: Array
+    first: Array
+    stop: Array
+    interior: list[Array]
 
-    rows.fetch(head, row, 0)
-    for slot in range(stages):
-        fetch(first + slot, slot)
-    still = rows.read(0)
+    @classmethod
+    def find(cls, plan: Schedule, spans: Any, columns: _Stream, consumed: Any) -> "_Block":
+        """The block that this thread belongs to."""
+        tile, per_head = lax.axis_index("tile"), jnp.int32(spans[0].shape[1])
+        head, row = lax.div(tile, per_head), lax.rem(tile, per_head)
+        first, stop, *interior = (span[head, row] for span in spans)
+        return cls(plan, columns, consumed, head, row, first, stop, interior)
 
-    def visit(column: Array, sums: Named) -> Named:
-        slot = lax.rem(column - first, jnp.int32(stages))
-        sums = sweep.step(sweep, _Unit(sweep.query_axis), sums, still, columns.read(slot))
-        # The reads of this slot must be ordered before the copy that overwrites it.
-        plgpu.commit_smem()
-        fetch(column + stages, slot)
-        return sums
+    def _slot(self, column: Array) -> Array:
+        return lax.rem(column - self.first, jnp.int32(self.plan.stages))
 
-    start = {
-        name: jnp.full((_HEIGHT, *ref.shape[2:]), sweep.start(name), ref.dtype)
-        for name, ref in outputs.items()
-    }
-    for name, value in lax.fori_loop(first, stop, visit, start).items():
-        outputs[name][head, pl.ds(row * _HEIGHT, _HEIGHT)] = value
+    def supply(self) -> None:
+        """Refill each slot as soon as it is free."""
+        if self.plan.groups > 1:
+            plgpu.set_max_registers(_COPYING_REGISTERS, action="decrease")
+
+        @pl.loop(self.first, self.stop)
+        def _(column: Array) -> None:
+            slot, is_refill = self._slot(column), column >= self.first + self.plan.stages
+            pl.when(is_refill)(lambda: plgpu.barrier_wait(self.consumed.at[slot]))
+            self.columns.fetch(self.head, column, slot)
+
+    def compute(self, sweep: Sweep, group: Array, rows: _Stream, outputs: Named) -> None:
+        """Sweep the columns past one group's rows, and write its sums."""
+        if self.plan.groups > 1:
+            plgpu.set_max_registers(_COMPUTING_REGISTERS, action="increase")
+        row = self.row * self.plan.groups + group
+        rows.fetch(self.head, row, group)
+        still = rows.read(group)
+
+        def visit(column: Array, sums: Named) -> Named:
+            slot, edge = self._slot(column), None
+            if sweep.mask:
+                edge = (column < self.interior[0]) | (column >= self.interior[1])
+            unit = _Unit(sweep.query_axis, edge)
+            sums = sweep.step(sweep, unit, sums, still, self.columns.read(slot))
+
+            @pl.when(column + self.plan.stages < self.stop)
+            def _() -> None:
+                # The reads of this slot must be ordered before the copy that overwrites it.
+                plgpu.commit_smem()
+                plgpu.barrier_arrive(self.consumed.at[slot])
+
+            return sums
+
+        start = {
+            name: jnp.full((_HEIGHT, *ref.shape[2:]), sweep.start(name), ref.dtype)
+            for name, ref in outputs.items()
+        }
+        for name, value in lax.fori_loop(self.first, self.stop, visit, start).items():
+            outputs[name][self.head, pl.ds(row * _HEIGHT, _HEIGHT)] = value

@@ -1,4 +1,4 @@
-"""A sweep as a Pallas kernel for TPUs. Its interpreter also serves where there is no kernel."""
+"""A sweep as a Pallas kernel for TPUs. On a CPU it runs in Pallas's interpreter."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from measureformer.kernels._sweep import Named, Sweep, widen
+from measureformer.kernels._portable import TILE_SCORES
+from measureformer.kernels._sweep import Named, Sweep, lengthen, widen
 
 _LANES = 128
 
@@ -21,14 +22,17 @@ class _Unit:
     def pairs(self, row_matrix: Array, column_matrix: Array) -> Array:
         return _product(row_matrix, column_matrix, 1)
 
-    def mix(self, tile: Array, column_matrix: Array) -> Array:
-        return _product(tile.astype(column_matrix.dtype), column_matrix, 0)
+    def mix(self, tile: Array, column_matrix: Array, onto: Array) -> Array:
+        return onto + _product(tile.astype(column_matrix.dtype), column_matrix, 0)
 
     def spread(self, vector: Array, like: Array, axis: int) -> Array:
         return jnp.broadcast_to(vector, like.shape)
 
     def reduce(self, reduction: Callable, tile: Array) -> Array:
         return reduction(tile, axis=1, keepdims=True)
+
+    def at_edge(self, hide: Callable, scores: Any) -> Any:
+        return hide(scores)
 
 
 def _product(left: Array, right: Array, axis: int) -> Array:
@@ -37,8 +41,35 @@ def _product(left: Array, right: Array, axis: int) -> Array:
     return lax.dot_general(left, right, contraction, precision, jnp.float32)
 
 
+def is_compact(sweep: Sweep, rows: Named, columns: Named) -> bool:
+    """Whether the kernel's padded arrays take no more room than the portable sweep needs.
+
+    The kernel pads lengths and widths to whole lanes, and so a row's single number to 128.
+    """
+    (heads, m), n = rows["position"].shape, columns["position"].shape[1]
+    row_widths = [math.prod(x.shape[2:]) for x in rows.values()]
+    row_widths += [size or 1 for size in sweep.sums.values()]
+    column_widths = [x.shape[2] for x in columns.values() if x.ndim == 3]
+    plain = padded = 0
+    for length, widths in (m, row_widths), (n, column_widths):
+        plain += length * sum(widths)
+        padded += (length + -length % _multiple(length)) * sum(w + -w % _LANES for w in widths)
+    return heads * padded <= heads * plain + TILE_SCORES
+
+
+def _multiple(length: int) -> int:
+    return 4 * _LANES if length > 4096 else _LANES
+
+
 def run(sweep: Sweep, rows: Named, columns: Named, *, interpret: bool = False) -> Named:
-    """The sums of a sweep whose lengths are multiples of 128."""
+    """The sums of a sweep."""
+    whole = [lengthen(side, _multiple(side["position"].shape[1])) for side in (rows, columns)]
+    with jax.enable_x64(False):  # The kernel's indices and constants must be 32 bits wide.
+        sums = _call(sweep, *whole, interpret=interpret)
+    return {name: x[:, : rows["position"].shape[1]] for name, x in sums.items()}
+
+
+def _call(sweep: Sweep, rows: Named, columns: Named, *, interpret: bool) -> Named:
     (heads, m), n = rows["position"].shape, columns["position"].shape[1]
     widest = max(x.shape[2] for x in columns.values() if x.ndim == 3)
     most = 512 if widest <= _LANES else _LANES

@@ -14,6 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+# Up to this size, rounding a score to one float32 costs its share less than half precision does.
+LARGEST_HALF_SCORE = 2.0**12
+
 
 class Score(NamedTuple):
     """The number `high + low`. A key that is absent has `high = -inf`."""

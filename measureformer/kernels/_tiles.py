@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from measureformer import _base
 from measureformer.kernels._problem import Mask, Problem, ScoreBias, broadcast_bias, order, prepare
 from measureformer.kernels._scores import Score, differentiable_sum
 
@@ -63,15 +64,15 @@ def choose_tiling(
 
 def tile_shape(m: int, n: int, heads: int, masked: bool) -> tuple[int, int]:
     """Queries and keys per tile: up to 2 MiB of scores on a CPU, and 128 MiB on an accelerator."""
-    side = 512 if jax.default_backend() == "cpu" else 4096
+    side = 512 if _base.platform() == "cpu" else 4096
     # Smaller tiles waste less along the edge of a mask, which matters most when they are few.
     columns = side if masked and n < 24 * side else 2 * side
     area = side * columns // min(heads, 8)
-    rows = _even_share(m, area // min(n, columns))
-    return rows, _even_share(n, area // rows)
+    rows = even_share(m, area // min(n, columns))
+    return rows, even_share(n, area // rows)
 
 
-def _even_share(length: int, most: int) -> int:
+def even_share(length: int, most: int) -> int:
     """The size of the fewest equal tiles that cover `length`, rounded up to suit vector units."""
     if length <= most:
         return length

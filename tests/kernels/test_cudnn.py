@@ -9,7 +9,7 @@ import pytest
 
 from measureformer.kernels import _cudnn, attend
 from tests.kernels import reference
-from tests.kernels.reference import arrays, assert_close
+from tests.kernels.reference import arrays, assert_close, assert_first_order
 
 pytestmark = pytest.mark.full_xla
 
@@ -67,6 +67,31 @@ def test_no_weights_and_a_traced_scale():
     assert_close(out, reference.attention(q, k, v, scale=-0.5), 0.02)
 
 
-def test_wide_heads_are_refused():
-    with pytest.raises(ValueError, match="up to 256"):
-        cudnn(*arrays(0, 2, 2, d=256, dtype=jnp.bfloat16))
+@pytest.mark.parametrize("causal", [False, True])
+def test_odd_lengths_without_weights_in_both_modes(causal):
+    functions = (functools.partial(f, causal=causal) for f in (cudnn, reference.attention))
+    assert_first_order(*functions, arrays(3, 9, 5, dtype=jnp.bfloat16)[:3], 0.02)
+
+
+@pytest.mark.parametrize("batched", range(5))
+def test_vmap_over_any_one_argument(batched):
+    members = [[*arrays(seed, 9, 9, heads=4, groups=2, dtype=jnp.bfloat16)] for seed in (4, 5)]
+    members = [[*member, np.arange(9) // (1 + index)] for index, member in enumerate(members)]
+
+    def one(function, argument):
+        *primals, positions = *members[0][:batched], argument, *members[0][batched + 1 :]
+        return function(*primals, causal=True, k_positions=positions)
+
+    batch = np.stack([member[batched] for member in members])
+    expected = np.stack([one(reference.attention, argument) for argument in batch])
+    assert_close(jax.jit(jax.vmap(functools.partial(one, cudnn)))(batch), expected, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("capability", "d", "message"),
+    [(9.0, 256, "up to 256"), (8.9, 128, "up to 128"), (7.5, 8, "Ampere")],
+)
+def test_what_a_card_cannot_do_is_refused(monkeypatch, capability, d, message):
+    monkeypatch.setattr(_cudnn, "compute_capability", lambda: capability)
+    with pytest.raises(ValueError, match=message):
+        cudnn(*arrays(0, 2, 2, d=d, dtype=jnp.bfloat16))

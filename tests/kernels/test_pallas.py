@@ -1,14 +1,16 @@
 """The kernels, interpreted and lowered. On a Hopper GPU or a TPU, the first tests run them."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-from measureformer.kernels import _pallas, _pallas_gpu, attend
+from measureformer.kernels import _pallas, _pallas_gpu, _swept, attend
 from measureformer.kernels._problem import Mask
 from tests.kernels import reference
 from tests.kernels.reference import arrays, assert_close, assert_first_order
@@ -46,46 +48,63 @@ def test_vmap_of_second_derivatives_with_float64_enabled(x64):
     jax.tree.map(functools.partial(assert_close, tolerance=1e-5), ours, dense)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "mask", "tolerance"),
-    [(jnp.float32, Mask(causal=True), 5e-6), (jnp.bfloat16, Mask(), 0.02)],
-)
-def test_the_gpu_kernels_in_their_interpreter(monkeypatch, dtype, mask, tolerance):
-    interpreted = functools.partial(_pallas_gpu.run, interpret=InterpretGPUParams())
-    monkeypatch.setattr(_pallas, "_launch", interpreted)
-    # The interpreter runs copies and barriers, but its wgmma takes no registers or transposes.
-    monkeypatch.setattr(_pallas_gpu, "_transposed", lambda ref: ref[...].T)
-    product = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
-    monkeypatch.setattr(
-        _pallas_gpu, "_accumulate", lambda factors: sum(product(a[...], b[...]) for a, b in factors)
+@pytest.fixture
+def on_interpreted_hopper(monkeypatch):
+    """The interpreter runs threads, copies and barriers. Its wgmma lacks the forms that we use."""
+
+    def accumulate(factors, onto=0):
+        products = (jnp.dot(a[...], b[...], preferred_element_type="float32") for a, b in factors)
+        return sum(products, onto)
+
+    interpreted = functools.partial(
+        _pallas_gpu.run, interpret=InterpretGPUParams(detect_races=True)
     )
-    m, n = 100, 260
+    monkeypatch.setattr(_pallas_gpu, "run", interpreted)
+    monkeypatch.setattr(_pallas_gpu, "_transposed", lambda ref: ref[...].T)
+    monkeypatch.setattr(_pallas_gpu, "_accumulate", accumulate)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mask", "m", "n", "offset"),
+    [
+        (jnp.float32, Mask(causal=True), 70, 100, 0),
+        (jnp.bfloat16, Mask(window=300), 150, 390, 100),
+        (jnp.bfloat16, Mask(), 20, 30, 1e7),
+    ],
+    ids=["three pieces", "edges, interiors and refills", "too large to round"],
+)
+def test_the_gpu_kernels_in_their_interpreter(on_interpreted_hopper, dtype, mask, m, n, offset):
+    tolerance = 0.02 if dtype == jnp.bfloat16 else 5e-6
     primals, tangents = (arrays(seed, m, n, heads=1, padding=3 * seed) for seed in (1, 0))
+    primals = *primals[:3], primals[3] - np.float32(offset)
     cotangent = np.random.default_rng(2).normal(size=(m, 1, 2)).astype(np.float32)
-    positions = 2 * np.arange(m, dtype=np.int32), np.arange(n, dtype=np.int32)
+    positions = 2 * np.arange(m, dtype=np.int32) + n // 3, np.arange(n, dtype=np.int32)
+    engine = _swept.Engine(_pallas._on_hopper, mask, dtype, "highest")
+    factor = np.full(1, 1.3 if dtype == jnp.bfloat16 else 1, np.float32)
 
     def by_head(q, k, v, log_weights):
         return q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), log_weights
 
     @jax.jit
     def kernels():
-        fixed = mask, dtype, *by_head(*primals), *(x[None] for x in positions)
-        out, *saved = _pallas._forward(*fixed)
+        fixed = engine, *by_head(*primals), *(x[None] for x in positions), factor
+        out, *saved = _swept._forward(*fixed)
         fixed = *fixed, *saved
-        moved, total = _pallas._tangent(*fixed, *by_head(*tangents))
+        moved, total = _swept._tangent(*fixed, *by_head(*tangents))
         pulled = cotangent.swapaxes(0, 1)
-        gradients = _pallas._gradients(*fixed, pulled, -(pulled * out).sum(axis=2))
+        gradients = _swept._gradients(*fixed, pulled, -(pulled * out).sum(axis=2))
         moved -= out * total[:, :, None]
         return out.swapaxes(0, 1), moved.swapaxes(0, 1), by_head(*gradients)
 
     @jax.jit
     def dense():
-        options = {"causal": mask.causal, "q_positions": positions[0], "scale": 1.0}
+        options = dataclasses.asdict(mask) | {"q_positions": positions[0], "scale": 1.0}
         function = functools.partial(attend, backend="dense", **options)
         return *jax.jvp(function, primals, tangents), jax.vjp(function, *primals)[1](cotangent)
 
     with jax.default_matmul_precision("highest"):
         jax.tree.map(functools.partial(assert_close, tolerance=tolerance), kernels(), dense())
+    assert not gpu_callbacks.get_races().races_found
 
 
 @pytest.mark.parametrize(("platform", "target"), [("cuda", "mosaic_gpu"), ("tpu", "tpu_custom")])

@@ -1,0 +1,121 @@
+"""The tiled backend as an accelerator runs it."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from measureformer.kernels import _portable, attend
+from tests.kernels import reference
+from tests.kernels.reference import arrays, assert_close, assert_first_order
+from tests.kernels.test_attend import SHUFFLED, M, N
+from tests.kernels.test_float_range import draw, sweep, wrong_parts
+
+pytestmark = pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")
+tiled = functools.partial(attend, backend="tiled")
+tile_shape = _portable.tile_shape
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True, "window": 6, "scale": -0.7, **SHUFFLED}], ids=["all", "masked"]
+)
+def test_value_and_derivatives(dtype, options):
+    primals = arrays(0, M, N, heads=4, groups=2, dtype=dtype, padding=18)
+    functions = (functools.partial(f, **options) for f in (tiled, reference.attention))
+    assert_first_order(*functions, primals, 40 * jnp.finfo(dtype).eps)
+
+
+@pytest.mark.full_xla
+def test_over_the_float_range():
+    cases = sweep(draw(0, 34, 39), "f4")
+    wrong = {name: wrong_parts(x, "f4", backend="tiled", causal=True) for name, x in cases}
+    assert not {name: parts for name, parts in wrong.items() if parts}
+
+
+def test_bfloat16_queries_are_not_rounded_again_after_scaling():
+    q, k, v, log_weights = arrays(1, M, N, d=8, dtype=jnp.bfloat16)
+    scale = np.float32(0.7)
+    assert_first_order(
+        lambda *primals: attend(*primals[:4], scale=primals[4]),
+        lambda *primals: reference.attention(*primals[:4], scale=primals[4]),
+        (q, k, v, log_weights, scale),
+        0.02,
+    )
+    # With scores in the hundreds, a second rounding would move them by tenths.
+    q = (40 * q.astype("f4")).astype(q.dtype)
+    expected = reference.attention(q, k, v, log_weights, scale=scale)
+    assert_close(attend(q, k, v, log_weights, scale=scale), expected, 2**-7)
+
+
+def test_a_scale_of_zero_gives_the_weighted_mean():
+    q, k, v, log_weights = arrays(1, M, N, dtype=jnp.bfloat16)
+    expected = reference.attention(q, k, v, log_weights, scale=0.0)
+    assert_close(attend(q, k, v, log_weights, scale=0.0), expected, 2**-6)
+
+
+def test_a_batch_with_its_own_positions_and_second_derivatives(x64):
+    q, k, v, log_weights = arrays(2, M, N, dtype="float64")
+    positions = np.stack([np.arange(N), np.arange(N)[::-1] // 2])
+
+    def curvature(backend, positions):
+        def loss(q, log_weights):
+            out = attend(q, k, v, log_weights, causal=True, k_positions=positions, backend=backend)
+            return jnp.sin(out).sum()
+
+        return jax.jvp(jax.grad(loss, (0, 1)), (q, log_weights), (q, log_weights))
+
+    ours, dense = (
+        jax.jit(jax.vmap(functools.partial(curvature, name)))(positions)
+        for name in ("tiled", "dense")
+    )
+    jax.tree.map(functools.partial(assert_close, tolerance=1e-12), ours, dense)
+
+
+def test_inside_a_users_shard_map():
+    q, k, v, log_weights = arrays(3, M, N)
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("batch",))
+    split, whole = jax.sharding.PartitionSpec("batch"), jax.sharding.PartitionSpec()
+    local = functools.partial(tiled, log_weights=log_weights)
+    function = jax.shard_map(local, mesh=mesh, in_specs=(split, whole, whole), out_specs=split)
+    expected = functools.partial(reference.attention, log_weights=log_weights)
+    assert_first_order(function, expected, (q, k, v), 5e-6)
+
+
+def test_float64_that_is_enabled_inside_the_compiled_function():
+    primals = arrays(4, M, N)
+
+    @jax.jit
+    def error(*primals):
+        with jax.enable_x64(True):
+            wide = [x.astype("float64") for x in primals]
+            return jnp.abs(tiled(*wide) - attend(*wide, backend="dense")).max().astype("float32")
+
+    assert error(*primals) < 1e-14
+
+
+@pytest.mark.parametrize(("dtype", "operands"), [("float32", "f32"), (jnp.bfloat16, "bf16")])
+def test_the_program_has_no_branch_and_the_right_products(dtype, operands):
+    def loss(*primals):
+        with jax.default_matmul_precision("highest"):
+            return tiled(*primals, causal=True).astype("float32").sum()
+
+    text = (
+        jax.jit(jax.value_and_grad(loss, range(4))).lower(*arrays(0, M, N, dtype=dtype)).as_text()
+    )
+    assert "stablehlo.case" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    for line in products:
+        assert re.search(rf"x{operands}>, tensor<[\dx]+{operands}>\) -> tensor<[\dx]+f32>", line)
+        assert ("HIGHEST" in line) == (operands == "f32")
+
+
+@pytest.mark.parametrize("heads", [1, 12, 128, 1000])
+@pytest.mark.parametrize(("m", "n"), [(1, 10**6), (10**6, 3), (8192, 8192), (301, 77_777)])
+def test_a_tile_of_all_heads_keeps_to_its_size(heads, m, n):
+    height, width = tile_shape(heads, m, n)
+    assert min(heads * m * n, _portable.TILE_SCORES / 8) <= heads * height * width
+    assert heads * height * width <= _portable.TILE_SCORES
