@@ -5,7 +5,8 @@ NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: probe test test-studies test-hub test-manual test-versions test-oldest test-newest lint docs bench
+.PHONY: probe test test-studies test-hub test-manual test-devices test-gpus test-tpus \
+  test-versions test-oldest test-newest lint docs bench
 
 probe: .venv/.has-hub .venv/.has-files
 	$(BIN)/measureformer probe $(ARGS)
@@ -14,7 +15,8 @@ probe: .venv/.has-hub .venv/.has-files
 test test-studies test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
 
 test: .venv/.has-dev
-	$(BIN)/$(PYTEST) --ignore tests/studies $(if $(FULL_XLA),,-m "not hub and not full_xla") $(ARGS)
+	$(BIN)/$(PYTEST) --ignore tests/studies --ignore tests/devices \
+	  $(if $(FULL_XLA),,-m "not hub and not full_xla") $(ARGS)
 
 test-studies: .venv/.has-dev
 	$(BIN)/pytest tests/studies $(ARGS)
@@ -24,6 +26,25 @@ test-hub: .venv/.has-dev
 
 test-manual: .venv/.has-dev
 	ALL_EXAMPLES=1 $(BIN)/pytest tests/test_manual.py $(ARGS)
+
+# Compile for accelerators that are not here. Their compilers stay out of .venv.
+test-devices: test-gpus test-tpus
+test-gpus test-tpus: export FULL_XLA = 1
+test-gpus test-tpus: export JAX_PLATFORMS = cpu
+
+test-gpus: .venv-devices/cuda
+	PYTHONPATH=$< $(BIN)/pytest tests/devices -rs -m "gpu$(if $(QUICK), and quick)" $(ARGS)
+
+# libtpu asks a cloud metadata address who it is, so it only ever runs with no network.
+test-tpus: .venv-devices/tpu
+	@if unshare --net --map-root-user true; then \
+	  unshare --net --map-root-user env PYTHONPATH=$< TPU_SKIP_MDS_QUERY=1 \
+	    $(BIN)/pytest tests/devices -rs -m "tpu$(if $(QUICK), and quick)" $(ARGS); \
+	else echo "SKIPPED: the TPU checks need a network namespace, and unshare cannot make one."; fi
+
+.venv-devices/%: .venv/.has-dev
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ $$($(BIN)/python tests/devices/wheels.py $*)
 
 # The suite at each end of the ranges in pyproject.toml, in a fresh environment of its own.
 test-versions: test-oldest test-newest

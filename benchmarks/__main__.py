@@ -26,7 +26,8 @@ def main(arguments: list[str] | None = None) -> int:
     # A cache would turn compile times into load times.
     jax.config.update("jax_enable_compilation_cache", False)
     results: dict[str, list[Row]] = {}
-    for suite in options.suites or SUITES:
+    on_cpu = jax.default_backend() == "cpu"
+    for suite in options.suites or [x for x in SUITES if not (on_cpu and x == "accelerator")]:
         results[suite] = []
         for row in importlib.import_module(f"benchmarks.{suite}").run(options.quick):
             results[suite].append(row)

@@ -17,7 +17,7 @@ from benchmarks.harness import Row, Speedup
 
 Results = dict[str, list[Row]]
 
-PACKAGES = ("measureformer", "jax", "torch", "pot", "ott-jax")
+PACKAGES = ("measureformer", "jax", "nvidia-cudnn-cu13", "libtpu", "torch", "pot", "ott-jax")
 COLUMNS = ("Work", "Ours", "Compile", "Peak MiB", "Error", "Speed-up (range)", "Target", "Notes")
 
 

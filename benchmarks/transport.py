@@ -37,7 +37,7 @@ def run(quick: bool) -> Iterator[Row]:
         for dim in (3, 64):
             for kind in KINDS:
                 with_ott = n == 1024 and kind == "Gaussian" and (dim == 64 or not quick)
-                yield from _one_problem(kind, n, dim, 3 if n == 1024 else 0, with_ott)
+                yield from one_problem(kind, n, dim, 3 if n == 1024 else 0, with_ott)
     if not quick:
         yield _against_geomloss()
     for dim in (3,) if quick else (3, 64):
@@ -69,7 +69,8 @@ def clouds(kind: str, n: int, dim: int, seed: int = 0) -> Pair:
     return mf.Measure(x.astype(np.float32), a), mf.Measure(y.astype(np.float32), b)
 
 
-def _one_problem(kind: str, n: int, dim: int, rounds: int, with_ott: bool) -> Iterator[Row]:
+def one_problem(kind: str, n: int, dim: int, rounds: int, with_ott: bool) -> Iterator[Row]:
+    """One pair of clouds, at each tolerance."""
     pair = clouds(kind, n, dim)
     exact = float(mf.w1(*pair, method="exact").value)
     for rtol, target in (LOW_DIM_TARGETS if (n, dim) == (4096, 3) else TARGETS).items():

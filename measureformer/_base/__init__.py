@@ -26,7 +26,7 @@ from measureformer._base._files import (
     write_atomically,
     write_together,
 )
-from measureformer._base._platform import platform
+from measureformer._base._platform import platform, true_float64
 from measureformer._base._printing import as_numbers, as_shapes, printable
 from measureformer._base._progress import stage, track
 from measureformer._base._pytree import TAGS, Frozen, is_concrete, keeps_float64, static
@@ -66,6 +66,7 @@ __all__ = [
     "stage",
     "static",
     "track",
+    "true_float64",
     "write_atomically",
     "write_together",
 ]

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 import jax
 import wadler_lindig as wl
 
+from measureformer._base._platform import platform, true_float64
 from measureformer._base._printing import Printed, as_shapes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,11 +52,11 @@ def keeps_float64(method: F) -> F:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         narrow = jax.dtypes.canonicalize_dtype(float) != "float64"
-        leaves = jax.tree.leaves((args, kwargs)) if narrow else []
+        leaves = jax.tree.leaves((args, kwargs)) if narrow or platform() == "tpu" else []
         wide = any(isinstance(leaf, jax.Array) and leaf.dtype == "float64" for leaf in leaves)
         if not (wide and is_concrete(leaves)):
             return method(*args, **kwargs)
-        with jax.enable_x64(True):
+        with true_float64():
             return method(*args, **kwargs)
 
     return cast(F, wrapper)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from measureformer._base import true_float64
 from measureformer.bounds._arrays import Array, ambient
 from measureformer.bounds._numbers import as_array, read_number
 from measureformer.core import Layer, walk
@@ -121,7 +122,7 @@ def read_declared(layer: Any, xp: ModuleType) -> Declared:
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
     """Run JAX code on concrete arrays now and in float64, even if a caller is being traced."""
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+    with true_float64(), jax.ensure_compile_time_eval():
         yield
 
 

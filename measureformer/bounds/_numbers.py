@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete, require_numbers
+from measureformer._base import is_concrete, platform, require_numbers
 from measureformer.bounds._arrays import Array, constant, epsilon, library
 
 # log 0 = -inf and overflow to inf are both meant: they stand for "no effect" and "no bound".
@@ -151,7 +151,7 @@ def one_by_one(factorise: Callable[[Array], Any], matrices: Array) -> Any:
     There jaxlib spreads a batch over XLA's threads and waits for them. When as many batches run at
     once as there are threads, they wait for ever.
     """
-    if library(matrices) is np or jax.default_backend() != "cpu":
+    if library(matrices) is np or platform() != "cpu":
         return factorise(constant(matrices))
     each = jax.custom_batching.sequential_vmap(lambda matrix: factorise(matrix))
     for _ in matrices.shape[2:]:

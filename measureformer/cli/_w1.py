@@ -42,11 +42,11 @@ def w1(
         no_cache: Neither read nor keep compiled programs in your cache folder.
         tables: How to read point files.
     """
-    import jax
+    from measureformer._base import true_float64
 
     if plan is not None:
         _require_place(plan, a, b)
-    with jax.enable_x64(True), compilation_cache(enabled=not no_cache):
+    with true_float64(), compilation_cache(enabled=not no_cache):
         mu, nu = _read(a, b, tables)
         _tell_if_long(mu, nu, rtol)
         if plan is None:

@@ -24,7 +24,7 @@ def together(model: Layer, label: str, *jobs: Callable[[], Any]) -> list[Any]:
     device = jax.config.values["jax_default_device"]
 
     def run(job: Callable[[], Any]) -> Any:
-        with probes.precise(), jax.default_device(device):  # JAX's settings belong to a thread
+        with jax.default_device(device), probes.precise():  # JAX's settings belong to a thread
             return job()
 
     # The warning filters belong to the process, so they are set and restored from here.

@@ -15,7 +15,7 @@ from jax import Array, lax
 from measureformer import _base
 from measureformer.kernels._cards import compute_capability
 from measureformer.kernels._linear import in_linear_memory
-from measureformer.kernels._operation import Operation
+from measureformer.kernels._operation import Operation, lower_with_devices
 from measureformer.kernels._problem import (
     Problem,
     centred_keys,
@@ -100,7 +100,10 @@ def _kernel(scale: float, causal: bool, *arrays: Array) -> Array:
         return [attention(q, k, v, mask=mask, implementation="cudnn")]
 
     attention = functools.partial(jax.nn.dot_product_attention, scale=scale, is_causal=causal)
-    run = through_cudnn if _base.platform() == "gpu" else through_xla
+    run = through_xla
+    if _base.platform() == "gpu":
+        lower_with_devices()
+        run = through_cudnn
     operation = Operation(run, plain=through_xla, stacked=True, reversible=True)
     return operation(*(x[None] for x in arrays))[0][0]
 

@@ -47,6 +47,13 @@ class Operation:
         return getattr(self.run, "func", self.run).__name__
 
 
+def lower_with_devices() -> None:
+    """JAX needs the devices to lower cuDNN's calls, and cannot see them inside an operation."""
+    from jax._src import dispatch  # It has no public way, so only that backend depends on this.
+
+    dispatch.prim_requires_devices_during_lowering.add(_primitive)
+
+
 def _varying_alike(arrays: Sequence[Array]) -> Sequence[Array]:
     """Inside a user's shard_map, an operation's arguments must vary over the same mesh axes."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]

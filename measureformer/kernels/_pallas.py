@@ -9,7 +9,7 @@ from measureformer.kernels import _pallas_gpu, _pallas_tpu, _portable, _sweep
 from measureformer.kernels._cards import compute_capability
 from measureformer.kernels._linear import in_linear_memory
 from measureformer.kernels._problem import Problem
-from measureformer.kernels._sweep import Named, Sweep
+from measureformer.kernels._sweep import Launch, Named, Sweep
 from measureformer.kernels._swept import swept
 
 
@@ -28,7 +28,7 @@ def pallas(problem: Problem) -> Array:
 
 def _launch(sweep: Sweep, rows: Named, columns: Named) -> Named:
     on_tpu = _pallas_tpu.run if _pallas_tpu.is_compact(sweep, rows, columns) else _portable.run
-    runs = {
+    runs: dict[str, Launch] = {
         "cuda": _on_hopper,
         "tpu": on_tpu,
         "default": functools.partial(_pallas_tpu.run, interpret=True),

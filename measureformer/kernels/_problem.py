@@ -190,7 +190,8 @@ def prepare(problem: Problem) -> Problem:
         k,
         v,
         log_weights,
-        jnp.asarray(problem.scale, dtype),
+        # Were the scores constants, XLA would regroup their sums and lose the low digits.
+        jax.lax.optimization_barrier(jnp.asarray(problem.scale, dtype)),
         _or_row_numbers(problem.q_positions, len(problem.q)).astype(integer),
         _or_row_numbers(problem.k_positions, n).astype(integer),
         problem.mask,

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from measureformer import kernels
-from measureformer._base import is_concrete, program_text
+from measureformer._base import is_concrete, program_text, true_float64
 from measureformer.core import Cloud, Layer, Measure, require_measure
 
 Map = Callable[[Measure], Measure]
@@ -28,7 +28,7 @@ _compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
 @contextlib.contextmanager
 def precise() -> Iterator[None]:
     """Allow float64 and ask for full-precision products, inside this block only."""
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+    with true_float64(), jax.default_matmul_precision("highest"):
         yield
 
 

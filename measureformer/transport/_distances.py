@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete, keeps_float64, require_not_negative
+from measureformer._base import is_concrete, keeps_float64, platform, require_not_negative
 from measureformer.core import Measure, have_same_weights
 from measureformer.transport import _host, _iterative, _simplex
 from measureformer.transport._bracket import Bracket, Parameters, Strategy
@@ -151,7 +151,7 @@ def _is_worth_the_device(mu: Measure, nu: Measure, rtol: Any) -> bool:
 def _iterates(mu: Measure, nu: Measure, rtol: Any, eager: bool) -> bool:
     """Whether Sinkhorn's iteration on a stored matrix should go before the host's solvers."""
     pairs = len(mu.points) * len(nu.points)
-    if jax.default_backend() != "cpu" or mu.points.shape[1] > FUSED_DIM:
+    if platform() != "cpu" or mu.points.shape[1] > FUSED_DIM:
         return not eager or pairs >= _EAGER_PAIRS
     is_loose = is_concrete(rtol) and float(rtol) >= _LOOSE_RTOL
     return not eager and pairs <= (_LOOSE_PAIRS if is_loose else _LOW_DIM_PAIRS)

@@ -206,6 +206,26 @@ def test_a_constant_in_the_bias_changes_nothing(backend, offset):
     assert_close(out, attention(q, k, v, log_weights), 2e-6)
 
 
+def assert_constants_keep_their_digits(backend):
+    q, k, v, log_weights = arrays(1, 20, 30, padding=3)
+    log_weights -= 1e7
+    out = jax.jit(lambda v: attend(q, k, v, log_weights, backend=backend))(v)
+    assert_close(out, attention(q, k, v, log_weights), 2e-6)
+    # With a cotangent of ones, the values' gradient is the attention that each key receives.
+    total = jax.jit(jax.grad(lambda v: attend(q, k, v, log_weights, backend=backend).sum()))(v)
+    shares = attention(q, k, np.eye(30)[:, None], log_weights).sum(axis=(0, 1))
+    assert_close(total[:, 0, 0], shares, 2e-6)
+
+
+@pytest.mark.parametrize("backend", ["dense", "tiled", "pallas"])
+def test_scores_that_the_compiler_could_fold(backend):
+    assert_constants_keep_their_digits(backend)
+
+
+def test_scores_that_the_compiler_could_fold_on_an_accelerator(as_on_an_accelerator):
+    assert_constants_keep_their_digits("tiled")
+
+
 def test_gaussian_input_whose_top_scores_lie_just_below_overflow():
     q, k, v = np.random.default_rng(2).normal(size=(3, 512, 8, 16)).astype("f4")
     assert_close(attend(4 * q, 4 * k, v), attention(4 * q, 4 * k, v), 1e-4)

@@ -126,3 +126,12 @@ def test_all_four_kernels_lower(platform, target, dtype, n, d, causal):
 def test_float64_is_kept(x64):
     primals = arrays(0, 2, 5, dtype="float64")
     assert_close(pallas(*primals), reference.attention(*primals), 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("heads", "n", "d", "kernels"), [(8, 2048, 64, 1), (8, 2**20, 64, 0), (2**17, 32, 8, 0)]
+)
+def test_the_tpu_kernel_hands_over_where_its_padding_would_be_large(heads, n, d, kernels):
+    x = jax.ShapeDtypeStruct((n, heads, d), jnp.bfloat16)
+    text = jax.jit(pallas).trace(x, x, x).lower(lowering_platforms=("tpu",)).as_text()
+    assert text.count("custom_call @tpu_custom") == kernels

@@ -14,7 +14,7 @@ from tests.kernels.reference import arrays, assert_close, assert_first_order
 from tests.kernels.test_attend import SHUFFLED, M, N
 from tests.kernels.test_float_range import draw, sweep, wrong_parts
 
-pytestmark = pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")
+pytestmark = [pytest.mark.full_xla, pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")]
 tiled = functools.partial(attend, backend="tiled")
 tile_shape = _portable.tile_shape
 
@@ -28,7 +28,6 @@ def test_value_and_derivatives(dtype, options):
     assert_first_order(*functions, primals, 40 * jnp.finfo(dtype).eps)
 
 
-@pytest.mark.full_xla
 def test_over_the_float_range():
     cases = sweep(draw(0, 34, 39), "f4")
     wrong = {name: wrong_parts(x, "f4", backend="tiled", causal=True) for name, x in cases}

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from measureformer._base import true_float64
 from measureformer.bounds._arrays import (
     Array,
     constant,
@@ -257,5 +258,5 @@ def _by_the_layer(f: Callable[..., Array], *arguments: Any) -> Array:
     """Run an encoding's own JAX code, in float64 if the arguments are on the host."""
     if library(*jax.tree.leaves(arguments)) is jnp:
         return f(*arguments)
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+    with true_float64(), jax.ensure_compile_time_eval():
         return np.asarray(f(*jax.tree.map(jnp.asarray, arguments)))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from measureformer import control, sampling
-from measureformer._base import require_seed, track
+from measureformer._base import require_seed, track, true_float64
 from measureformer.core import Measure
 from measureformer.results import Claim, Report
 from measureformer.studies._gaussian_flow._sections import sections
@@ -46,7 +46,7 @@ def gaussian_flow(
         "quadrature": lambda: _quadrature(settings["orders"]),
         "closed_forms": lambda: _closed_forms(seed, settings["trials"]),
     }
-    with jax.enable_x64(True):
+    with true_float64():
         results = {name: store.get(name, config, parts[name]) for name in track(parts, "flows")}
         page = sections(results)
     return Report(

@@ -3,10 +3,10 @@
 import itertools
 from typing import Any
 
-import jax
 import numpy as np
 
 from measureformer import control
+from measureformer._base import true_float64
 from measureformer.studies._optimal_control import _tasks as tasks
 from measureformer.studies._optimal_control._tasks import CELLS, DEPTH, DIM, TINY_CELLS
 
@@ -18,7 +18,7 @@ _TEST_PAIRS = 20_000
 def exactness(rng: np.random.Generator, *, problems: int) -> float:
     """Return the largest gap between the value, brute force and a replay of the weights."""
     gaps = []
-    with jax.enable_x64(True):
+    with true_float64():
         for _ in range(problems):
             data = tasks.draw(rng, 6, tokens=3)
             actions = control.Actions.sample(tasks.new_key(rng), 5, dim=DIM)
