@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from measureformer import _base
 from measureformer.kernels._chebyshev import chebyshev
 from measureformer.kernels._cudnn import cudnn
 from measureformer.kernels._dense import dense, in_blocks
@@ -108,6 +107,4 @@ def attend(
 
 
 def _choose(problem: Problem) -> str:
-    if problem.dtype == jnp.bfloat16 and _base.platform() != "cpu":
-        return "tiled"  # which multiplies in bfloat16 there
     return "dense" if len(problem.q) * len(problem.k) <= 256 * 256 else "tiled"

@@ -46,12 +46,14 @@ def cudnn(problem: Problem) -> Array:
             f'one has {capability}. Use backend="auto".'
         )
     widest = 128 if capability is not None and capability < 9 else 256
-    if _width(problem) > widest:
+    if _width(problem, problem.log_weights is not None) > widest:
         raise ValueError(
             f'On this device backend="cudnn" takes head dimensions up to {widest}, less 3 for '
-            f"log-weights or an odd number of keys, got {problem.q.shape[2]} and "
+            f"log-weights, got {problem.q.shape[2]} and "
             f'{problem.v.shape[2]}. Use backend="auto".'
         )
+    if _width(problem, _is_folded(problem)) > widest:
+        return in_linear_memory(problem)
     # The kernel applies a constant scale in float32, which spares q a second rounding.
     if isinstance(problem.scale, numbers.Real) and 1e-3 <= float(problem.scale) <= 1e3:
         return _cudnn(dataclasses.replace(problem, scale=1.0), float(problem.scale))
@@ -63,8 +65,8 @@ def _is_folded(problem: Problem) -> bool:
     return problem.log_weights is not None or len(problem.k) % 2 == 1
 
 
-def _width(problem: Problem) -> int:
-    width = max(problem.q.shape[2] + 3 * _is_folded(problem), problem.v.shape[2])
+def _width(problem: Problem, folded: bool) -> int:
+    width = max(problem.q.shape[2] + 3 * folded, problem.v.shape[2])
     return width + -width % 8
 
 
@@ -138,7 +140,8 @@ def _fused(problem: Problem, scale: float) -> Array:
     q, k, v = map(evened, (p.scale * p.q, centred_keys(p), p.v))
     if _is_folded(problem):
         q, k = fold(q, k, evened(relative(p.log_weights).T / scale, -jnp.inf), problem.dtype)
-    vectors = [widen(x.astype(problem.dtype), _width(problem)) for x in (q, k, v)]
+    width = _width(problem, _is_folded(problem))
+    vectors = [widen(x.astype(problem.dtype), width) for x in (q, k, v)]
 
     in_row_order = problem.q_positions is None and problem.k_positions is None
     if not p.mask or (in_row_order and p.mask.window is None):

@@ -101,6 +101,8 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, operation: Operat
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: Operation) -> list[Any]:
     count, plain = operation.fixed, operation.plain or operation.run
+    if any(map(ad.is_undefined_primal, arguments[:count])):
+        return _transpose_in_unknowns(cotangents, arguments, operation)
     unknown = [ad.is_undefined_primal(x) for x in arguments[count:]]
     avals = [x.aval if ad.is_undefined_primal(x) else x for x in arguments[count:]]
     # A stacked operation may later meet a longer first axis.
@@ -119,23 +121,47 @@ def _transpose(cotangents: Sequence[Any], *arguments: Any, operation: Operation)
     return [None] * count + wanted
 
 
+def _transpose_in_unknowns(
+    cotangents: Sequence[Any], arguments: Sequence[Any], operation: Operation
+) -> list[Any]:
+    """The derivative of a linear operation is also linear in some of its fixed arguments."""
+    order = sorted(range(len(arguments)), key=lambda i: ad.is_undefined_primal(arguments[i]))
+
+    def restored(items: Sequence[Any]) -> list[Any]:
+        return [items[order.index(i)] for i in range(len(order))]
+
+    def reordered(*arrays: Array) -> Sequence[Array]:
+        return (operation.plain or operation.run)(*restored(arrays))
+
+    known = sum(not ad.is_undefined_primal(x) for x in arguments)
+    linear = Operation(reordered, fixed=known, stacked=operation.stacked)
+    return restored(_transpose(cotangents, *(arguments[i] for i in order), operation=linear))
+
+
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, operation: Operation) -> tuple:
     mapped = {
         i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
-    size = len(next(iter(mapped.values())))
+    batch = jax.typeof(next(iter(mapped.values())))
+    size, split = batch.shape[0], batch.sharding.spec[0]
 
     def one(chosen: dict[int, Array]) -> Sequence[Array]:
         return operation(*(chosen.get(i, x) for i, x in enumerate(arrays)))
 
-    if operation.stacked:
-        whole = [
-            mapped[i] if i in mapped else lax.broadcast(x, [size]) for i, x in enumerate(arrays)
-        ]
-        joined = operation(*(lax.collapse(x, 0, 2) for x in whole))
-        results = [x.reshape(size, -1, *x.shape[1:]) for x in joined]
-    else:
+    def joined(*whole: Array) -> list[Array]:
+        results = operation(*(lax.collapse(x, 0, 2) for x in whole))
+        return [x.reshape(*whole[0].shape[:2], *x.shape[1:]) for x in results]
+
+    if not (operation.stacked and size):
         results = lax.map(one, mapped)
+        return results, [0] * len(results)
+    whole = [mapped[i] if i in mapped else lax.broadcast(x, [size]) for i, x in enumerate(arrays)]
+    if split is None:
+        results = joined(*whole)
+    else:  # The batch lies along an explicit axis of a mesh, so each device joins its own share.
+        sharding = jax.NamedSharding(batch.sharding.mesh, jax.P(split))
+        specs = {"mesh": sharding.mesh, "in_specs": sharding.spec, "out_specs": sharding.spec}
+        results = jax.shard_map(joined, **specs, check_vma=False)(*jax.reshard(whole, sharding))
     return results, [0] * len(results)
 
 

@@ -27,18 +27,31 @@ def pallas(problem: Problem) -> Array:
 
 
 def _launch(sweep: Sweep, rows: Named, columns: Named) -> Named:
-    on_tpu = _pallas_tpu.run if _pallas_tpu.is_compact(sweep, rows, columns) else _portable.run
+    """All four sweeps must round a score alike, so no choice here depends on which one this is."""
+    on_tpu = _pallas_tpu.run if _pallas_tpu.is_compact(rows, columns) else _portable.run
     runs: dict[str, Launch] = {
         "cuda": _on_hopper,
         "tpu": on_tpu,
         "default": functools.partial(_pallas_tpu.run, interpret=True),
     }
     bound = {platform: functools.partial(run, sweep) for platform, run in runs.items()}
-    return lax.platform_dependent(rows, columns, **bound)
+    if rows["position"].dtype == jnp.int32:
+        return lax.platform_dependent(rows, columns, **bound)
+    narrow, fit = _narrowed(rows, columns)
+    sums = lax.platform_dependent(*narrow, **bound)
+    return {name: jnp.where(fit | (not sweep.mask), x, jnp.nan) for name, x in sums.items()}
+
+
+def _narrowed(*sides: Named) -> tuple[list[Named], Array]:
+    """The sides with positions in the kernels' 32 bits, and whether their differences fit there."""
+    positions = jnp.concatenate([side["position"] for side in sides], axis=1)
+    first = positions.min(axis=1, keepdims=True)
+    narrow = [side | {"position": (side["position"] - first).astype(jnp.int32)} for side in sides]
+    return narrow, jnp.all((positions - first).astype(jnp.int32) == positions - first)
 
 
 def _on_hopper(sweep: Sweep, rows: Named, columns: Named) -> Named:
-    if _pallas_gpu.schedule(sweep, rows, columns) is None:
+    if not _pallas_gpu.fits(sweep, rows, columns):
         return _portable.run(sweep, rows, columns)
     if sweep.dtype != jnp.bfloat16:
         return _pallas_gpu.run(sweep, rows, columns)

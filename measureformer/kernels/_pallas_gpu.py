@@ -106,12 +106,18 @@ def _split(matrix: Array, count: int) -> Array:
     return jnp.stack(pieces, axis=1).astype(jnp.bfloat16)
 
 
-def schedule(sweep: Sweep, rows: Named, columns: Named) -> Schedule | None:
+def fits(sweep: Sweep, rows: Named, columns: Named) -> bool:
+    """Whether heads of this width leave room for the largest of the four sweeps."""
+    d, e = _widths({name: (rows | columns)[name] for name in ("vector", "value")})
+    return _schedule(sweep, [d, max(d, e)], [d, e, d, e]) is not None
+
+
+def _widths(side: Named) -> list[int]:
+    return [x.shape[2] + -x.shape[2] % 64 for x in side.values() if x.ndim == 3]
+
+
+def _schedule(sweep: Sweep, row_widths: list[int], column_widths: list[int]) -> Schedule | None:
     """The largest tiles that fit, or None if the heads are too wide for any."""
-    row_widths, column_widths = (
-        [x.shape[2] + -x.shape[2] % 64 for x in side.values() if x.ndim == 3]
-        for side in (rows, columns)
-    )
     if max(column_widths) > _WIDEST:
         return None
     # Only the forward sweep in bfloat16 has the registers for 128 columns.
@@ -125,14 +131,14 @@ def schedule(sweep: Sweep, rows: Named, columns: Named) -> Schedule | None:
 
 
 def run(sweep: Sweep, rows: Named, columns: Named, *, interpret: Any = None) -> Named:
-    """The sums of a sweep that has a `schedule`."""
+    """The sums of a sweep that `fits`."""
     with jax.enable_x64(False):  # The kernel's indices and constants must be 32 bits wide.
         sums = _call(sweep, lengthen(rows, 128), lengthen(columns, 128), interpret)
     return {name: x[:, : rows["position"].shape[1]] for name, x in sums.items()}
 
 
 def _call(sweep: Sweep, rows: Named, columns: Named, interpret: Any) -> Named:
-    plan = schedule(sweep, rows, columns)
+    plan = _schedule(sweep, _widths(rows), _widths(columns))
     assert plan is not None
     (groups, width, stages), (heads, m) = plan, rows["position"].shape
     tiling = rows, columns, groups * _HEIGHT, width

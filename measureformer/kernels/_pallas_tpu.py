@@ -41,20 +41,17 @@ def _product(left: Array, right: Array, axis: int) -> Array:
     return lax.dot_general(left, right, contraction, precision, jnp.float32)
 
 
-def is_compact(sweep: Sweep, rows: Named, columns: Named) -> bool:
-    """Whether the kernel's padded arrays take no more room than the portable sweep needs.
+def is_compact(rows: Named, columns: Named) -> bool:
+    """Whether padding, in the largest sweep, adds no more than the portable sweeps' tiles take.
 
     The kernel pads lengths and widths to whole lanes, and so a row's single number to 128.
     """
-    (heads, m), n = rows["position"].shape, columns["position"].shape[1]
-    row_widths = [math.prod(x.shape[2:]) for x in rows.values()]
-    row_widths += [size or 1 for size in sweep.sums.values()]
-    column_widths = [x.shape[2] for x in columns.values() if x.ndim == 3]
-    plain = padded = 0
-    for length, widths in (m, row_widths), (n, column_widths):
-        plain += length * sum(widths)
-        padded += (length + -length % _multiple(length)) * sum(w + -w % _LANES for w in widths)
-    return heads * padded <= heads * plain + TILE_SCORES
+    d, e = ((rows | columns)[name].shape[2] for name in ("vector", "value"))
+    widths, added = [d, d, e, e, *[1] * 6], 0
+    for heads, length in rows["position"].shape, columns["position"].shape:
+        padded = (length + -length % _multiple(length)) * sum(w + -w % _LANES for w in widths)
+        added += heads * (padded - length * sum(widths))
+    return added <= 4 * TILE_SCORES
 
 
 def _multiple(length: int) -> int:

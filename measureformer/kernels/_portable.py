@@ -25,9 +25,13 @@ class _Unit:
     """One head's matrices and vectors, as plain arrays."""
 
     precision: str | None
+    query_axis: int
 
     def pairs(self, row_matrix: Array, column_matrix: Array) -> Array:
-        return self._product("rd,cd->rc", row_matrix, column_matrix)
+        if self.query_axis == 0:
+            return self._product("qd,kd->qk", row_matrix, column_matrix)
+        # Every sweep must round a score alike, and the transposed product would not.
+        return lax.optimization_barrier(self._product("qd,kd->qk", column_matrix, row_matrix)).T
 
     def mix(self, tile: Array, column_matrix: Array, onto: Array) -> Array:
         return onto + self._product("rc,cd->rd", tile.astype(column_matrix.dtype), column_matrix)
@@ -51,13 +55,15 @@ class _Unit:
 def run(sweep: Sweep, rows: Named, columns: Named) -> Named:
     """The sums of a sweep."""
     (heads, m), n = rows["position"].shape, columns["position"].shape[1]
-    height, width = tile_shape(heads, m, n)
-    step = jax.vmap(functools.partial(sweep.step, sweep, _Unit(sweep.precision)))
+    # Every sweep cuts the same tiles, since a product's rounding may depend on its shape.
+    is_turned = sweep.query_axis == 1
+    height, width = tile_shape(heads, n, m)[::-1] if is_turned else tile_shape(heads, m, n)
+    step = jax.vmap(functools.partial(sweep.step, sweep, _Unit(sweep.precision, sweep.query_axis)))
 
     def tiles(side: Named, size: int) -> Named:
         def cut(x: Array) -> Array:
             x = x.astype(sweep.dtype) if x.ndim == 3 else x
-            return x.reshape(heads, -1, size, *x.shape[2:]).swapaxes(0, 1)
+            return x.reshape(heads, x.shape[1] // size, size, *x.shape[2:]).swapaxes(0, 1)
 
         return jax.tree.map(cut, lengthen(side, size))
 
@@ -65,7 +71,7 @@ def run(sweep: Sweep, rows: Named, columns: Named) -> Named:
         # Taking after an input, the sums vary over the same axes inside a user's shard_map.
         like = functools.partial(jnp.full_like, rows["vector"])
         start = {
-            name: like(sweep.start(name), shape=(heads, height, size) if size else (heads, height))
+            name: like(sweep.start(name), shape=(heads, height, size)[: 2 + (size is not None)])
             for name, size in sweep.sums.items()
         }
         return lax.scan(lambda sums, column: (step(sums, row, column), None), start, streamed)[0]
@@ -78,7 +84,7 @@ def run(sweep: Sweep, rows: Named, columns: Named) -> Named:
 
 
 def tile_shape(heads: int, m: int, n: int) -> tuple[int, int]:
-    """The rows and columns of a tile: about square, unless one side is short."""
+    """The queries and keys of a tile: about square, unless one side is short."""
     area = max(TILE_SCORES // heads, _SHORTEST_SIDE**2)
     side = 2 ** ((area.bit_length() - 1) // 2)
     height = even_share(m, area // min(n, side))

@@ -45,13 +45,16 @@ def swept(problem: Problem, launch: Launch, precision: str | None) -> Array:
 def _swept(problem: Problem, engine: Engine) -> Array:
     queries, keys = _tiled.sides(problem, biased=False)
     arrays = queries.vectors, keys.vectors, keys.values, keys.log_weights
-    positions, fit = _narrowed(order(queries.positions), order(keys.positions))
-    shared = *positions, _late_factor(problem.scale, engine.dtype)
+    shared = (
+        order(queries.positions),
+        order(keys.positions),
+        _late_factor(problem.scale, engine.dtype),
+    )
     by_head = [x.swapaxes(0, 1) for x in arrays] + [
         lax.broadcast(x, [problem.q.shape[1]]) for x in shared
     ]
     out, _ = _softmax(engine, *by_head)
-    return jnp.where(fit | (not problem.mask), out, jnp.nan).swapaxes(0, 1).astype(problem.dtype)
+    return out.swapaxes(0, 1).astype(problem.dtype)
 
 
 def _late_factor(scale: Any, dtype: Any) -> Array:
@@ -60,15 +63,6 @@ def _late_factor(scale: Any, dtype: Any) -> Array:
         return jnp.ones((), dtype)
     mantissa, _ = jnp.frexp(lax.stop_gradient(jnp.asarray(scale, jnp.float32)))
     return jnp.where(mantissa == 0, 1, 2 * jnp.abs(mantissa))
-
-
-def _narrowed(*positions: Array) -> tuple[list[Array], Array | bool]:
-    """The positions in the kernels' 32 bits, and whether their differences fit there."""
-    if positions[0].dtype == jnp.int32:
-        return list(positions), True
-    first = jnp.concatenate(positions).min()
-    narrow = [(x - first).astype(jnp.int32) for x in positions]
-    return narrow, jnp.all(jnp.concatenate(narrow) == jnp.concatenate(positions) - first)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

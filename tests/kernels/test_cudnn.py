@@ -95,3 +95,8 @@ def test_what_a_card_cannot_do_is_refused(monkeypatch, capability, d, message):
     monkeypatch.setattr(_cudnn, "compute_capability", lambda: capability)
     with pytest.raises(ValueError, match=message):
         cudnn(*arrays(0, 2, 2, d=d, dtype=jnp.bfloat16))
+
+
+def test_the_widest_heads_at_an_odd_length():
+    q, k, v, _ = arrays(6, 4, 5, d=256, dtype=jnp.bfloat16)
+    assert_close(cudnn(q, k, v), reference.attention(q, k, v), 0.02)

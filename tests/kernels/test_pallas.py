@@ -86,7 +86,7 @@ def test_the_gpu_kernels_in_their_interpreter(on_interpreted_hopper, dtype, mask
         return q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), log_weights
 
     @jax.jit
-    def kernels():
+    def kernels(primals):
         fixed = engine, *by_head(*primals), *(x[None] for x in positions), factor
         out, *saved = _swept._forward(*fixed)
         fixed = *fixed, *saved
@@ -103,8 +103,10 @@ def test_the_gpu_kernels_in_their_interpreter(on_interpreted_hopper, dtype, mask
         return *jax.jvp(function, primals, tangents), jax.vjp(function, *primals)[1](cotangent)
 
     with jax.default_matmul_precision("highest"):
-        jax.tree.map(functools.partial(assert_close, tolerance=tolerance), kernels(), dense())
-    assert not gpu_callbacks.get_races().races_found
+        compare = functools.partial(assert_close, tolerance=tolerance)
+        jax.tree.map(compare, kernels(primals), dense())
+    if offset < 2**12:  # Otherwise no kernel has run.
+        assert not gpu_callbacks.get_races().races_found
 
 
 @pytest.mark.parametrize(("platform", "target"), [("cuda", "mosaic_gpu"), ("tpu", "tpu_custom")])
@@ -135,3 +137,15 @@ def test_the_tpu_kernel_hands_over_where_its_padding_would_be_large(heads, n, d,
     x = jax.ShapeDtypeStruct((n, heads, d), jnp.bfloat16)
     text = jax.jit(pallas).trace(x, x, x).lower(lowering_platforms=("tpu",)).as_text()
     assert text.count("custom_call @tpu_custom") == kernels
+
+
+def test_positions_too_far_apart_for_the_kernels_spoil_the_gradient_too(x64):
+    q, k, v, _ = arrays(0, 3, 3)
+
+    @jax.jit
+    def gradient(times):
+        options = {"causal": True, "q_positions": times, "k_positions": times}
+        return jax.grad(lambda v: pallas(q, k, v, **options).sum())(v)
+
+    assert np.isfinite(gradient(2**40 + np.arange(3))).all()
+    assert np.isnan(gradient(2**40 * np.arange(3))).all()

@@ -38,7 +38,7 @@ def test_bfloat16_queries_are_not_rounded_again_after_scaling():
     q, k, v, log_weights = arrays(1, M, N, d=8, dtype=jnp.bfloat16)
     scale = np.float32(0.7)
     assert_first_order(
-        lambda *primals: attend(*primals[:4], scale=primals[4]),
+        lambda *primals: tiled(*primals[:4], scale=primals[4]),
         lambda *primals: reference.attention(*primals[:4], scale=primals[4]),
         (q, k, v, log_weights, scale),
         0.02,
@@ -46,13 +46,13 @@ def test_bfloat16_queries_are_not_rounded_again_after_scaling():
     # With scores in the hundreds, a second rounding would move them by tenths.
     q = (40 * q.astype("f4")).astype(q.dtype)
     expected = reference.attention(q, k, v, log_weights, scale=scale)
-    assert_close(attend(q, k, v, log_weights, scale=scale), expected, 2**-7)
+    assert_close(tiled(q, k, v, log_weights, scale=scale), expected, 2**-7)
 
 
 def test_a_scale_of_zero_gives_the_weighted_mean():
     q, k, v, log_weights = arrays(1, M, N, dtype=jnp.bfloat16)
     expected = reference.attention(q, k, v, log_weights, scale=0.0)
-    assert_close(attend(q, k, v, log_weights, scale=0.0), expected, 2**-6)
+    assert_close(tiled(q, k, v, log_weights, scale=0.0), expected, 2**-6)
 
 
 def test_a_batch_with_its_own_positions_and_second_derivatives(x64):
@@ -118,3 +118,52 @@ def test_a_tile_of_all_heads_keeps_to_its_size(heads, m, n):
     height, width = tile_shape(heads, m, n)
     assert min(heads * m * n, _portable.TILE_SCORES / 8) <= heads * height * width
     assert heads * height * width <= _portable.TILE_SCORES
+
+
+@pytest.mark.parametrize("size", [1e3, 1e7, 1e9])
+def test_shares_sum_to_one_when_products_are_large_and_rounded(monkeypatch, size):
+    monkeypatch.setattr(_portable, "tile_shape", tile_shape)
+    q, k, v, _ = arrays(0, 3, 700, d=64)
+    gradient = jax.jit(jax.grad(lambda v, q, k: tiled(q, k, v, scale=size / 8).sum()))(v, q, k)
+    assert gradient[..., 0].sum() == pytest.approx(6, rel=1e-5)
+
+
+def test_positions_that_need_64_bits(x64):
+    times = np.arange(N) * 10**9
+    options = {"causal": True, "q_positions": times[:M], "k_positions": times}
+    functions = (functools.partial(f, **options) for f in (tiled, reference.attention))
+    assert_first_order(*functions, arrays(5, M, N), 5e-6)
+
+
+@pytest.mark.parametrize("backend", ["tiled", "cudnn"])
+def test_a_batch_along_an_explicit_axis_and_an_empty_one(backend):
+    q, k, v, _ = arrays(6, 4, 6, dtype=jnp.bfloat16)
+    each = jax.vmap(jax.value_and_grad(lambda q: attend(q, k, v, backend=backend)[0, 0, 0]))
+    count = jax.device_count()
+    with jax.set_mesh(jax.make_mesh((count,), ("batch",))):
+        values, _ = jax.jit(each)(jax.device_put(np.stack([q] * 2 * count), jax.P("batch")))
+    assert_close(values, np.full(2 * count, reference.attention(q, k, v)[0, 0, 0]), 0.02)
+    assert each(q[None][:0])[1].shape == (0, *q.shape)
+
+
+def test_heads_of_no_width_average_the_values():
+    primals = arrays(7, M, N, d=0)
+    functions = (
+        functools.partial(f, *primals[:2], scale=1.0) for f in (tiled, reference.attention)
+    )
+    assert_first_order(*functions, primals[2:], 5e-6)
+
+
+def test_a_second_derivative_transposed_in_its_inner_tangent():
+    q, k, v, _ = arrays(8, 5, 7, e=3)
+
+    def transposed(backend):
+        def first(q, direction):
+            return jax.jvp(lambda q: attend(q, k, v, backend=backend), [q], [direction])[1]
+
+        def second(direction):
+            return jax.jvp(lambda q: first(q, direction), [q], [q])[1]
+
+        return jax.jit(jax.linear_transpose(second, q))(q)[0]
+
+    assert_close(transposed("tiled"), transposed("dense"), 1e-5)
