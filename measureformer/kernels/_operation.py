@@ -159,9 +159,9 @@ def _batch(arrays: Sequence[Array], axes: Sequence[Any], *, operation: Operation
     if split is None:
         results = joined(*whole)
     else:  # The batch lies along an explicit axis of a mesh, so each device joins its own share.
-        sharding = jax.NamedSharding(batch.sharding.mesh, jax.P(split))
-        specs = {"mesh": sharding.mesh, "in_specs": sharding.spec, "out_specs": sharding.spec}
-        results = jax.shard_map(joined, **specs, check_vma=False)(*jax.reshard(whole, sharding))
+        mesh, spec = batch.sharding.mesh, jax.P(split)
+        local = jax.shard_map(joined, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+        results = local(*jax.reshard(whole, jax.NamedSharding(mesh, spec)))
     return results, [0] * len(results)
 
 
