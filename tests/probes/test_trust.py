@@ -10,7 +10,7 @@ import pytest
 
 import measureformer as mf
 from measureformer import kernels, probes
-from measureformer.kernels import _attend, _dense
+from measureformer.kernels import _dense, _linear
 from measureformer.probes import _maps
 from tests.kernels.reference import arrays, assert_close, attention
 
@@ -18,7 +18,7 @@ KEY = jax.random.key(0)
 
 
 def test_a_faulty_kernel_cannot_confirm_its_own_witness(monkeypatch):
-    monkeypatch.setattr(_attend, "tiled", lambda *problem: 100 * _dense.dense(*problem))
+    monkeypatch.setattr(_linear, "tiled", lambda *problem: 100 * _dense.dense(*problem))
     mean = mf.Attention.from_matrices([[0.0]], [[1.0]], backend="tiled")
 
     def f(mu):
