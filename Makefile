@@ -16,7 +16,7 @@ test test-studies test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
 
 test: .venv/.has-dev
 	$(BIN)/$(PYTEST) --ignore tests/studies --ignore tests/devices \
-	  $(if $(FULL_XLA),,-m "not hub and not full_xla") $(ARGS)
+	  -m "not hub and not gpu$(if $(FULL_XLA),, and not full_xla)" $(ARGS)
 
 test-studies: .venv/.has-dev
 	$(BIN)/pytest tests/studies $(ARGS)
@@ -33,7 +33,8 @@ test-gpus test-tpus: export FULL_XLA = 1
 test-gpus test-tpus: export JAX_PLATFORMS = cpu
 
 test-gpus: .venv-devices/cuda
-	PYTHONPATH=$< $(BIN)/pytest tests/devices -rs -m "gpu$(if $(QUICK), and quick)" $(ARGS)
+	PYTHONPATH=$< $(BIN)/pytest tests/devices tests/kernels -rs \
+	  -m "gpu$(if $(QUICK), and quick)" $(ARGS)
 
 # libtpu asks a cloud metadata address who it is, so it only ever runs with no network.
 test-tpus: .venv-devices/tpu

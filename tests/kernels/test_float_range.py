@@ -166,6 +166,19 @@ def test_either_side_of_the_default_backends_thresholds(m, n):
     assert not {name: parts for name, parts in wrong.items() if parts}
 
 
+def test_the_accelerators_tiles(as_on_an_accelerator, small_tiles):
+    cases = sweep(draw(0, 34, 39), "f4")
+    wrong = {name: wrong_parts(x, "f4", backend="tiled", causal=True) for name, x in cases}
+    assert not {name: parts for name, parts in wrong.items() if parts}
+
+
+def test_the_accelerators_sweeps_round_large_products_alike(as_on_an_accelerator):
+    q, k, v, _ = arrays(0, 3, 700, d=64)
+    gradient = jax.jit(jax.grad(lambda v, q, k: attend(q, k, v, backend="tiled").sum()))
+    for size in 1e3, 1e7, 1e9:
+        assert gradient(v, size * q, k)[..., 0].sum() == pytest.approx(6, rel=1e-5)
+
+
 def test_the_fused_kernels():
     cases = sweep(draw(2, 20, 150), "f4")
     wrong = {name: wrong_parts(x, "f4", backend="pallas", causal=True) for name, x in cases}

@@ -67,7 +67,7 @@ def on_interpreted_hopper(monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "mask", "m", "n", "offset"),
     [
-        (jnp.float32, Mask(causal=True), 70, 100, 0),
+        pytest.param(jnp.float32, Mask(causal=True), 70, 100, 0, marks=pytest.mark.gpu),
         (jnp.bfloat16, Mask(window=300), 150, 390, 100),
         (jnp.bfloat16, Mask(), 20, 30, 1e7),
     ],

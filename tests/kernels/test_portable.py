@@ -12,9 +12,8 @@ from measureformer.kernels import _portable, attend
 from tests.kernels import reference
 from tests.kernels.reference import arrays, assert_close, assert_first_order
 from tests.kernels.test_attend import SHUFFLED, M, N
-from tests.kernels.test_float_range import draw, sweep, wrong_parts
 
-pytestmark = [pytest.mark.full_xla, pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")]
+pytestmark = pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")
 tiled = functools.partial(attend, backend="tiled")
 tile_shape = _portable.tile_shape
 
@@ -26,12 +25,6 @@ def test_value_and_derivatives(dtype, options):
     primals = arrays(0, M, N, heads=4, groups=2, dtype=dtype, padding=18)
     functions = (functools.partial(f, **options) for f in (tiled, reference.attention))
     assert_first_order(*functions, primals, 40 * jnp.finfo(dtype).eps)
-
-
-def test_over_the_float_range():
-    cases = sweep(draw(0, 34, 39), "f4")
-    wrong = {name: wrong_parts(x, "f4", backend="tiled", causal=True) for name, x in cases}
-    assert not {name: parts for name, parts in wrong.items() if parts}
 
 
 def test_bfloat16_queries_are_not_rounded_again_after_scaling():
@@ -118,14 +111,6 @@ def test_a_tile_of_all_heads_keeps_to_its_size(heads, m, n):
     height, width = tile_shape(heads, m, n)
     assert min(heads * m * n, _portable.TILE_SCORES / 8) <= heads * height * width
     assert heads * height * width <= _portable.TILE_SCORES
-
-
-@pytest.mark.parametrize("size", [1e3, 1e7, 1e9])
-def test_shares_sum_to_one_when_products_are_large_and_rounded(monkeypatch, size):
-    monkeypatch.setattr(_portable, "tile_shape", tile_shape)
-    q, k, v, _ = arrays(0, 3, 700, d=64)
-    gradient = jax.jit(jax.grad(lambda v, q, k: tiled(q, k, v, scale=size / 8).sum()))(v, q, k)
-    assert gradient[..., 0].sum() == pytest.approx(6, rel=1e-5)
 
 
 def test_positions_that_need_64_bits(x64):
