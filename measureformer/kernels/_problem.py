@@ -33,6 +33,10 @@ class Mask:
         """Whether each query position sees each key position, by broadcasting."""
         return self.sees_any(query, query, key, key)
 
+    def sees_all(self, q_low: Array, q_high: Array, k_low: Array, k_high: Array) -> Array:
+        """Whether every query in one range of positions sees every key in another."""
+        return self.sees(q_low, k_high) & self.sees(q_high, k_low)
+
     def sees_any(self, q_low: Array, q_high: Array, k_low: Array, k_high: Array) -> Array:
         """Whether some query in one range of positions sees some key in another."""
         if self.window is None:

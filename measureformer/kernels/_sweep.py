@@ -89,7 +89,7 @@ class Sweep:
     ) -> tuple[Array, Array]:
         """Likewise, the first run of tiles of which the mask hides nothing."""
         q, k = self._positions(rows, columns, height, width)
-        whole = self.mask.sees(q.min(3), k.max(3)) & self.mask.sees(q.max(3), k.min(3))
+        whole = self.mask.sees_all(q.min(3), q.max(3), k.min(3), k.max(3))
         first, index = span(whole)[0], jnp.arange(whole.shape[2])[None, None]
         return first, jnp.where(~whole & (index >= first[:, :, None]), index, index.size).min(2)
 

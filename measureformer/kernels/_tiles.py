@@ -152,8 +152,7 @@ def visible(tiling: Tiling, queries: Queries, tiles: Keys) -> Array:
 def partly_hidden(tiling: Tiling, queries: Queries, tiles: Keys) -> Array:
     """For each tile of keys, whether the mask may hide some of it from some of these queries."""
     q, k = order(queries.positions), jax.vmap(order)(tiles.positions)
-    corners = tiling.mask.sees(q.min(), k.max(axis=1)) & tiling.mask.sees(q.max(), k.min(axis=1))
-    return in_any_of_batch(~corners)
+    return in_any_of_batch(~tiling.mask.sees_all(q.min(), q.max(), k.min(axis=1), k.max(axis=1)))
 
 
 def span(seen: Array) -> tuple[Array, Array]:

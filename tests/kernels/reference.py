@@ -1,8 +1,12 @@
 """Weighted attention and its tangent in NumPy float64, straight from the formulas."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from measureformer.kernels import attend
 
 
 def arrays(seed, m, n, *, heads=2, groups=1, d=3, e=2, dtype="float32", padding=0):
@@ -89,3 +93,21 @@ def assert_first_order(function, reference, primals, tolerance):
         assert abs(terms.sum() - wanted) <= 4 * tolerance * max(np.linalg.norm(terms), 1e-2), index
         total = total + partial
     assert_close(pushed, total, 4 * tolerance)
+
+
+def assert_batched_curvature_is_dense(backend, primals, positions, tolerance):
+    """Check second derivatives against the dense backend, under vmap over the keys' positions."""
+    q, k, v, log_weights = primals
+
+    def curvature(backend, positions):
+        def loss(q, log_weights):
+            out = attend(q, k, v, log_weights, causal=True, k_positions=positions, backend=backend)
+            return jnp.sin(out).sum()
+
+        return jax.jvp(jax.grad(loss, (0, 1)), (q, log_weights), (q, log_weights))
+
+    ours, dense = (
+        jax.jit(jax.vmap(functools.partial(curvature, name)))(positions)
+        for name in (backend, "dense")
+    )
+    jax.tree.map(functools.partial(assert_close, tolerance=tolerance), ours, dense)

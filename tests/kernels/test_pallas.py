@@ -31,21 +31,9 @@ def test_value_and_derivatives(dtype, options, tolerance):
 
 
 def test_vmap_of_second_derivatives_with_float64_enabled(x64):
-    q, k, v, log_weights = arrays(1, 7, 9)
+    primals = arrays(1, 7, 9)
     positions = np.stack([np.arange(9), np.arange(9)[::-1]])
-
-    def curvature(backend, positions):
-        def loss(q, log_weights):
-            out = attend(q, k, v, log_weights, causal=True, k_positions=positions, backend=backend)
-            return jnp.sin(out).sum()
-
-        return jax.jvp(jax.grad(loss, (0, 1)), (q, log_weights), (q, log_weights))
-
-    ours, dense = (
-        jax.jit(jax.vmap(functools.partial(curvature, name)))(positions)
-        for name in ("pallas", "dense")
-    )
-    jax.tree.map(functools.partial(assert_close, tolerance=1e-5), ours, dense)
+    reference.assert_batched_curvature_is_dense("pallas", primals, positions, 1e-5)
 
 
 @pytest.fixture

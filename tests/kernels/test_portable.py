@@ -49,21 +49,9 @@ def test_a_scale_of_zero_gives_the_weighted_mean():
 
 
 def test_a_batch_with_its_own_positions_and_second_derivatives(x64):
-    q, k, v, log_weights = arrays(2, M, N, dtype="float64")
+    primals = arrays(2, M, N, dtype="float64")
     positions = np.stack([np.arange(N), np.arange(N)[::-1] // 2])
-
-    def curvature(backend, positions):
-        def loss(q, log_weights):
-            out = attend(q, k, v, log_weights, causal=True, k_positions=positions, backend=backend)
-            return jnp.sin(out).sum()
-
-        return jax.jvp(jax.grad(loss, (0, 1)), (q, log_weights), (q, log_weights))
-
-    ours, dense = (
-        jax.jit(jax.vmap(functools.partial(curvature, name)))(positions)
-        for name in ("tiled", "dense")
-    )
-    jax.tree.map(functools.partial(assert_close, tolerance=1e-12), ours, dense)
+    reference.assert_batched_curvature_is_dense("tiled", primals, positions, 1e-12)
 
 
 def test_inside_a_users_shard_map():
