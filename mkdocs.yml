@@ -11,6 +11,7 @@ nav:
   - Tutorials:
       - tutorials/prediction.md
       - tutorials/stable-classifier.md
+      - tutorials/shrink-a-prompt.md
       - tutorials/new-layer.md
       - tutorials/cross-attention.md
       - tutorials/gpt2.md
@@ -37,6 +38,7 @@ nav:
       - studies/approximation.md
       - studies/certified.md
       - studies/smoothness.md
+      - studies/cache.md
       - studies/arithmetic.md
       - studies/search-shift.md
       - studies/depth-shift.md
@@ -55,6 +57,7 @@ nav:
           - api/bounds.md
           - api/probes.md
           - api/stable.md
+          - api/decoding.md
           - api/training.md
           - api/tasks.md
           - api/reasoning.md

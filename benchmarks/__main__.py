@@ -10,7 +10,7 @@ import jax
 from benchmarks import report
 from benchmarks.harness import Row
 
-SUITES = ("attention", "models", "million", "accelerator", "transport", "control")
+SUITES = ("attention", "models", "decoding", "million", "accelerator", "transport", "control")
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -37,7 +37,8 @@ def _agreement_with(expected: np.ndarray) -> dict[str, Any]:
     return {"error": error, "tolerance": 1e-3}
 
 
-def _transformers(name: str, loader: str, ids: np.ndarray) -> Contender | str:
+def load_peer(name: str, loader: str) -> Any:
+    """Return transformers' own model in float32, or else the reason why it cannot run."""
     if reason := missing("torch") or missing("transformers"):
         return reason
     import torch
@@ -45,6 +46,13 @@ def _transformers(name: str, loader: str, ids: np.ndarray) -> Contender | str:
 
     # Its own code, and not kernels that it would fetch from the Hub.
     options = {"dtype": torch.float32, "use_kernels": False}
-    model = getattr(transformers, loader).from_pretrained(name, **options).eval()
+    return getattr(transformers, loader).from_pretrained(name, **options).eval()
+
+
+def _transformers(name: str, loader: str, ids: np.ndarray) -> Contender | str:
+    if isinstance(model := load_peer(name, loader), str):
+        return model
+    import torch
+
     batch = torch.tensor(ids)[None]
     return Contender(torch.inference_mode()(lambda: model(batch)[0][0].numpy()))

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from measureformer import (
         bounds,
         control,
+        decoding,
         probes,
         reasoning,
         results,
@@ -76,6 +77,7 @@ __all__ = [
     "bounds",
     "control",
     "coupling",
+    "decoding",
     "from_flax",
     "from_pretrained",
     "load",

@@ -83,10 +83,10 @@ def surface():
     tokens = typing.get_type_hints(mf.tokenize)["return"]
     found |= {
         f"mf.tokenize().{name}": None
-        for name in ("ids", "pieces", "types")
+        for name in ("ids", "pieces", "types", "encode", "decode")
         if hasattr(tokens, name)
     }
-    for command in ("probe", "w1", "study"):
+    for command in ("probe", "w1", "generate", "study"):
         found.update(flags(command))
     return found
 

@@ -19,7 +19,7 @@ PAGES = {
 BLOCK = re.compile(r'^```(\w*(?: title="Output")?)\n(.*?)^```', re.M | re.S)
 OUTPUT = 'text title="Output"'
 HUB_NAME = re.compile(
-    r"\b(?:cross-encoder|distilbert|google|openai-community|sentence-transformers)/[\w.-]+"
+    r"\b(?:HuggingFaceTB|cross-encoder|distilbert|google|openai-community|sentence-transformers)/[\w.-]+"
 )
 GPT2, PREDICTION = "docs/tutorials/gpt2.md", "docs/tutorials/prediction.md"
 # Each of these takes ten seconds or more, so `make test-manual` runs them.

@@ -31,6 +31,7 @@ from measureformer._base._printing import as_numbers, as_shapes, printable
 from measureformer._base._progress import stage, track
 from measureformer._base._pytree import TAGS, Frozen, is_concrete, keeps_float64, static
 from measureformer._base._result import Result, plain
+from measureformer._base._threads import side_by_side
 
 __all__ = [
     "FITTED",
@@ -63,6 +64,7 @@ __all__ = [
     "require_seed",
     "require_sizes",
     "require_writable",
+    "side_by_side",
     "stage",
     "static",
     "track",

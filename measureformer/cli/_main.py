@@ -8,6 +8,7 @@ from typing import Any
 
 import tyro
 
+from measureformer.cli._generate import generate
 from measureformer.cli._output import BoundExceeded, tell
 from measureformer.cli._probe import probe
 from measureformer.cli._study import study
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Python warns of a dependency's source when it first compiles it.
             warnings.simplefilter("ignore", SyntaxWarning)
             tyro.extras.subcommand_cli_from_dict(
-                {"probe": probe, "w1": w1, "study": study},
+                {"probe": probe, "w1": w1, "generate": generate, "study": study},
                 prog="measureformer",
                 description="How far can a transformer's output move when its tokens do?",
                 args=argv,

@@ -15,6 +15,7 @@ Name = Literal[
     "approximation",
     "certified",
     "smoothness",
+    "cache",
     "arithmetic",
     "search-shift",
     "depth-shift",

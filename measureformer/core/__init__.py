@@ -12,6 +12,7 @@ from measureformer.core._attention import kernel_for as kernel_for
 from measureformer.core._cloud import Cloud as Cloud
 from measureformer.core._compose import Composite as Composite
 from measureformer.core._compose import Cross, Residual, Sum, Transformer
+from measureformer.core._compose import Rows as Rows
 from measureformer.core._encodings import Encoding as Encoding
 from measureformer.core._encodings import RelativeBias, Rotary
 from measureformer.core._layer import Layer

@@ -82,7 +82,10 @@ class Linear(Pointwise, tag="linear"):
                 f"Tokens of shape {x.shape} do not fit a weight of shape {self.weight.shape}; "
                 f"this layer takes [n, {self.weight.shape[0]}]."
             )
-        y = jnp.tensordot(x, self.weight, axes)
+        if len(x) == 1:  # XLA multiplies a vector faster than a matrix of one row
+            y = jnp.tensordot(x[0], self.weight, axes)[None]
+        else:
+            y = jnp.tensordot(x, self.weight, axes)
         return y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)
 
 

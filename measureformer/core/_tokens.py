@@ -82,6 +82,12 @@ class Embedding(Frozen, tag="embedding"):
             x = x + self._of_types(types, len(ids))
         return Measure(x if self.norm is None else self.norm._apply(x), positions=positions)
 
+    def _checked(self, ids: Any, name: str) -> Any:
+        """Return ids as `int32[n]`, for a caller that compiles the look-up. There may be none."""
+        ids = _integers(ids, name) if np.size(ids) else np.zeros(0, int)
+        _require_rows(self.tokens, ids, "Token id")
+        return ids.astype(np.int32)
+
     def _of_types(self, types: Any, n: int) -> jax.Array:
         types = _integers(types, "types")
         if len(types) != n:
@@ -165,12 +171,14 @@ class TokenModel(Frozen, tag="token-model"):
         body: `body[i]` is block i. A final norm comes last.
         head: A layer, a `TiedHead`, or None to return the last hidden states.
         labels: The names of a classifier's logits.
+        end_ids: The tokens with which a language model ends a text; see `decoding.generate`.
     """
 
     embed: Any
     body: Transformer
     head: Layer | TiedHead | None = None
     labels: tuple[str, ...] | None = None
+    end_ids: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.head, TiedHead) and not isinstance(self.embed, Embedding):
@@ -180,6 +188,9 @@ class TokenModel(Frozen, tag="token-model"):
             if isinstance(self.labels, str) or not all(isinstance(name, str) for name in labels):
                 raise TypeError(f"labels must list a name for each logit, not {self.labels!r:.80}.")
             self._assign(labels=labels)
+        if self.end_ids is not None:
+            ends = _integers(self.end_ids, "end_ids").tolist() if np.size(self.end_ids) else []
+            self._assign(end_ids=tuple(ends))
 
     def _arguments(self) -> list[wl.AbstractDoc]:
         names = wl.named_objs([("labels", self.labels)] * bool(self.labels), custom=as_numbers)
@@ -195,9 +206,12 @@ class TokenModel(Frozen, tag="token-model"):
         if types is not None and isinstance(self.embed, PatchEmbedding):
             raise ValueError("This model reads pictures, which have no token types.")
         given = {} if types is None else {"types": types}  # a user's own `embed` may take none
-        hidden = self.body(self.embed(inputs, positions=positions, **given))
+        return self._read_out(self.body(self.embed(inputs, positions=positions, **given)))
+
+    def _read_out(self, hidden: Measure) -> jax.Array:
         if isinstance(self.head, TiedHead):
-            return hidden.points @ self.embed.tokens.T
+            x, words = hidden.points, self.embed.tokens
+            return (words @ x[0])[None] if len(x) == 1 else x @ words.T  # see Linear._apply
         return hidden.points if self.head is None else self.head(hidden).points
 
 
@@ -220,6 +234,11 @@ def _absolute(table: jax.Array | None, positions: Any, n: int) -> jax.Array | in
 
 
 def _rows(table: jax.Array, index: Any, name: str) -> jax.Array:
+    _require_rows(table, index, name)
+    return table.at[index].get(mode="fill", wrap_negative_indices=False)
+
+
+def _require_rows(table: jax.Array, index: Any, name: str) -> None:
     if is_concrete(index):
         outside = index[(index < 0) | (index >= len(table))]
         if outside.size:
@@ -227,4 +246,3 @@ def _rows(table: jax.Array, index: Any, name: str) -> jax.Array:
                 f"{name} {outside[0]} is outside this model's range, 0 to {len(table) - 1}; "
                 "use the model's own tokenizer, and no more tokens than it has positions."
             )
-    return table.at[index].get(mode="fill", wrap_negative_indices=False)

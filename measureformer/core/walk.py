@@ -54,6 +54,26 @@ def fold(model: Layer, step: Step[S], context: S, queries: S) -> S:
     return model._wire(lambda layer, *signals: fold(layer, step, *signals), context, queries)
 
 
+class _Anything:
+    """A `Signal` that carries nothing."""
+
+    def add(self, other: "_Anything") -> "_Anything":
+        return _Anything()
+
+
+def reads(model: Layer) -> list[Layer]:
+    """List the leaves that read the context, once for each time that self-attention runs them."""
+    run = []
+
+    def step(layer: Layer, context: _Anything, queries: _Anything) -> _Anything:
+        run.append(layer)
+        return _Anything()
+
+    tokens = _Anything()
+    fold(model, step, tokens, tokens)
+    return [layer for layer in run if layer._reads_context]
+
+
 def blocks(model: Any) -> tuple[Layer, ...]:
     """List the maps of measures that a `Transformer` applies in turn. Any other is one block."""
     return model.layers if _is_wired(model) and isinstance(model, Transformer) else (model,)

@@ -8,6 +8,7 @@ from measureformer.io._points import PointFile, read, read_matched
 from measureformer.io._pretrained import (
     Output,
     Tokens,
+    as_chat,
     commit,
     context_length,
     cutting_later,

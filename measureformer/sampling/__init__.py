@@ -17,6 +17,7 @@ from measureformer.sampling._moments import as_moments as as_moments
 from measureformer.sampling._quadrature import quadrature
 from measureformer.sampling._quantize import as_indices as as_indices
 from measureformer.sampling._quantize import find_clusters as find_clusters
+from measureformer.sampling._quantize import lloyd as lloyd
 from measureformer.sampling._quantize import merge_clusters as merge_clusters
 from measureformer.sampling._quantize import quantize
 from measureformer.sampling._truncate import truncate

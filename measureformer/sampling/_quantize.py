@@ -87,22 +87,26 @@ def find_clusters(
     features, log_weights = jax.lax.stop_gradient((features, log_weights))
     log_weights = log_weights.at[keep].set(-jnp.inf)
     x = _standardised(features.astype(jnp.result_type(features, jnp.float32)), log_weights)
-    count, slots = size - len(keep), capacity - len(keep)
+    clusters = _seed(key, x, log_weights, size - len(keep))
+    clusters = lloyd(x, log_weights, clusters, capacity - len(keep), _MAX_STEPS)
+    return (clusters + len(keep)).at[keep].set(jnp.arange(len(keep), dtype=clusters.dtype))
+
+
+def lloyd(
+    x: jax.Array, log_weights: jax.Array, clusters: jax.Array, capacity: int, steps: int
+) -> jax.Array:
+    """Move each atom to the nearest cluster's mean, until none moves or the steps run out."""
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         step, _, clusters = state
-        centres, log_masses = _centroids(x, log_weights, clusters, slots)
+        centres, log_masses = _centroids(x, log_weights, clusters, capacity)
         return step + 1, clusters, _nearest(x, centres, log_masses > -jnp.inf)
 
     def is_moving(state: tuple[Any, ...]) -> jax.Array:
         step, before, clusters = state
-        return (step < _MAX_STEPS) & (before != clusters).any()
+        return (step < steps) & (before != clusters).any()
 
-    clusters = _seed(key, x, log_weights, count)
-    *_, clusters = jax.lax.while_loop(
-        is_moving, improve, (0, jnp.full_like(clusters, -1), clusters)
-    )
-    return (clusters + len(keep)).at[keep].set(jnp.arange(len(keep), dtype=clusters.dtype))
+    return jax.lax.while_loop(is_moving, improve, (0, jnp.full_like(clusters, -1), clusters))[2]
 
 
 @functools.partial(jax.jit, static_argnames="capacity")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from measureformer.inspection import probe, probe_model
     from measureformer.studies._approximation import approximation
     from measureformer.studies._arithmetic import arithmetic
+    from measureformer.studies._cache import cache
     from measureformer.studies._certified import certified
     from measureformer.studies._depth_shift import depth_shift
     from measureformer.studies._gaussian_flow import gaussian_flow
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "approximation",
     "arithmetic",
+    "cache",
     "certified",
     "depth_shift",
     "gaussian_flow",

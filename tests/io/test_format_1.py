@@ -20,6 +20,7 @@ RECORDED = {
     for path in sorted(DATA.glob("checkpoint-1*.json"))
     for name, record in json.loads(path.read_text()).items()
 }
+SPEAKER = mf.load(DATA / "checkpoint-1-speaker.safetensors")  # which made the stored cache
 
 
 def on_cloud(layer, x):
@@ -48,6 +49,8 @@ USES = {
     "stable": lambda model, x: model(mf.Measure(x, [1, 2, 5], positions=[1, 2, 0])).points,
     "flow": on_cloud,
     "reasoner": two_steps,
+    "cache": lambda cache, ids: mf.decoding.logits(SPEAKER, ids, cache=cache),
+    "speaker": lambda model, ids: model(ids)[-1, np.array(model.end_ids)],
 }
 
 

@@ -1,5 +1,6 @@
 """Hugging Face models, read from their files without PyTorch. Each family has one module."""
 
+from measureformer.io._pretrained._chat import as_chat
 from measureformer.io._pretrained._heads import Output
 from measureformer.io._pretrained._images import grey_level, prepare_image
 from measureformer.io._pretrained._load import context_length, from_pretrained, whole_model
@@ -9,6 +10,7 @@ from measureformer.io._pretrained._text import Tokens, cutting_later, overlength
 __all__ = [
     "Output",
     "Tokens",
+    "as_chat",
     "commit",
     "context_length",
     "cutting_later",

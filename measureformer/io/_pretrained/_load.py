@@ -9,6 +9,7 @@ from measureformer.core import TokenModel
 from measureformer.io._dtypes import float_type
 from measureformer.io._pretrained import _heads, _sentences
 from measureformer.io._pretrained._bert import BERT
+from measureformer.io._pretrained._chat import end_ids
 from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._dinov2 import DINOV2
 from measureformer.io._pretrained._distilbert import DISTILBERT
@@ -122,6 +123,8 @@ def _load(
                 notices.append(f"{refusal} Going on without that head.")
         if head == "none" or (output == "hidden states" and not notices):
             notices += _heads.left_out(family, config, weights, model)
+    if output == "next token":
+        model = model.replace(end_ids=end_ids(source, config))
     if output == "embedding":
         notices += _sentences.differences(source)
     # transformers too goes on without an adapter when it cannot ask for one.

@@ -84,6 +84,23 @@ class Tokens:
         text = self._decode([word]).replace(" ", "␣")
         return text if text and "\ufffd" not in text else self.tokenizer.id_to_token(word)
 
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of another text, without the tokens that the tokenizer adds around one."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Any, *, after: Any = ()) -> str:
+        """Return the text of ids, without special tokens.
+
+        Args:
+            ids: Such as those that `decoding.generate` returns.
+            after: The ids before them, on which a first space may depend.
+        """
+        before = [int(word) for word in after]
+        start = self.tokenizer.decode(before, skip_special_tokens=True) if before else ""
+        words = before + [int(word) for word in ids]
+        whole = self.tokenizer.decode(words, skip_special_tokens=True) if words else ""
+        return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (no paths)
+
     def _decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False) if ids else ""
 
