@@ -9,21 +9,16 @@ import numpy as np
 from measureformer._base import PROVEN, Result, axes
 from measureformer.bounds._arrays import Array, library
 from measureformer.bounds._circuit import Circuit, evaluate
-from measureformer.bounds._declared import Declared
+from measureformer.bounds._exponent import PaperExponent, require_continuous, sharp_exponent
 from measureformer.bounds._numbers import (
     as_array,
     exp,
-    largest,
-    log,
-    log_add,
     log_sum,
     log_times,
     read_number,
     require_choice,
     round_up,
     saturating,
-    smaller,
-    traced_error,
 )
 from measureformer.bounds._parts import Heads, Map, Normaliser, NotCovered, Pooling
 from measureformer.bounds._tails import Envelope, log_tilt, query_envelope
@@ -80,7 +75,8 @@ def holder_exponent(
         γ* = 1 - κ²/4 if κ ≤ √2,    and γ* = 1/κ² otherwise.
 
     This is the project's own result, and for each κ some layer admits no larger exponent. Through
-    depth the exponents multiply, each at the β that the earlier layers reach, which is not sharp.
+    depth the bound follows the tails' width, and how far out the moved tokens lie. It is at least
+    the product of the layers' exponents, and L layers with κ = 1 keep about (L + 2) / (2L + 2).
     A `Norm` bounds its tokens, so attention after one has γ* = 1. A mean `Pool` costs nothing.
 
     Cole, Nelsen and Furuya prove that an exponent exists (Theorems 3.4, 3.5 and 3.9). The one
@@ -127,7 +123,7 @@ def _negated_exponent(
     if method == "sharp":
         exponent = sharp_exponent(circuit, beta, query_beta)
     elif query_beta is None:
-        exponent = circuit.run(_PaperExponent(alpha, beta, 1.0, untouched=True)).exponent
+        exponent = circuit.run(PaperExponent(alpha, beta, 1.0, untouched=True)).exponent
     else:
         raise NotCovered(
             "Theorem 3.4 does not cover cross-attention, and the exponent printed in Theorem 3.9 "
@@ -198,106 +194,6 @@ def _as_distances(values: Any, name: str) -> np.ndarray:
     return distances
 
 
-def sharp_exponent(circuit: Circuit, beta: Array, query_beta: Array | None) -> Array:
-    """Return γ*. A β of 0 stands for bounded support."""
-    queries = None if query_beta is None else _Exponent(log(query_beta) / 2, 1.0)
-    return circuit.run(_Exponent(log(beta) / 2, 1.0), queries).exponent
-
-
-def _require_continuous(layer: Declared | Heads | Normaliser | Pooling) -> None:
-    """Refuse a layer that is discontinuous in W1."""
-    if not isinstance(layer, Normaliser) and layer.masked:
-        raise NotCovered(
-            f"No Hölder result covers {layer.mask_name}, which is discontinuous in W1. "
-            "log_lipschitz and log_local_lipschitz compare position by position."
-        )
-    if isinstance(layer, Normaliser) and layer.eps == 0:
-        raise NotCovered("No Hölder result covers a Norm with eps = 0, which is discontinuous.")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Exponent:
-    """Tokens with tails of width √β = e^log_width, which move by about δ^exponent."""
-
-    log_width: Array
-    exponent: Array
-
-    def attend(self, layer: Heads, context: "_Exponent") -> "_Exponent":
-        _require_continuous(layer)
-        xp = library(layer.a)
-        steepest = largest(xp.where(layer.v > 0, layer.a, 0.0))
-        log_square = 2 * (log(steepest) + context.log_width + self.log_width)  # of κ
-        sharp = xp.where(log_square <= _LOG_2, 1 - exp(log_square) / 4, exp(-log_square))
-        sharp = xp.where(log_square == -math.inf, 1.0, _rounded_down(sharp))
-        log_width = layer.log_query_gain + 2 * context.log_width + self.log_width
-        return _Exponent(log_width, smaller(sharp * context.exponent, self.exponent))
-
-    def pool(self, layer: Pooling, context: "_Exponent") -> "_Exponent":
-        _require_continuous(layer)
-        return _Exponent(-math.inf, context.exponent)
-
-    def follow(self, layer: Declared, context: "_Exponent") -> "_Exponent":
-        _require_continuous(layer)
-        known, xp = layer.constants, library(layer.constants.queries)
-        exponent = smaller(self.exponent, context.exponent)
-        exponent = xp.where(known.queries + known.context < math.inf, exponent, 0.0)
-        return _Exponent(log_times(self.log_width, log(known.queries)), exponent)
-
-    def transform(self, layer: Map) -> "_Exponent":
-        return _Exponent(self.log_width + log(layer.lipschitz), self.exponent)
-
-    def normalise(self, layer: Normaliser) -> "_Exponent":
-        _require_continuous(layer)
-        return _Exponent(-math.inf, self.exponent)
-
-    def add(self, other: "_Exponent") -> "_Exponent":
-        log_width = log_add(self.log_width, other.log_width)
-        return _Exponent(log_width, smaller(self.exponent, other.exponent))
-
-
-def _rounded_down(exponent: Array) -> Array:
-    """Lower a traced exponent, which was formed from its logarithm, below the eager one."""
-    return exponent / (1 + traced_error(1 - log(exponent), spacings=256))
-
-
-@dataclasses.dataclass(frozen=True)
-class _PaperExponent:
-    """Theorem 3.4, which needs attention to read the model's own input."""
-
-    alpha: Array
-    beta: Array
-    exponent: Array
-    untouched: bool
-
-    def attend(self, layer: Heads, context: "_PaperExponent") -> "_PaperExponent":
-        _require_continuous(layer)
-        if not (self.untouched and context.untouched):
-            raise NotCovered(
-                "Theorem 3.4 does not cover Attention that follows another layer. Pass that "
-                'Attention alone, with the class of its own input, or use method="sharp".'
-            )
-        a, beta = largest(layer.a), library(layer.a).asarray(self.beta)
-        k = smaller(1 / beta, 1 / (2 * beta**3 * (self.alpha * a) ** 2 + 2))
-        return self._moved(_rounded_down(k / (5 * a + k)))
-
-    def pool(self, layer: Pooling, context: "_PaperExponent") -> "_PaperExponent":
-        _require_continuous(layer)
-        return self._moved(context.exponent)
-
-    def transform(self, layer: Map) -> "_PaperExponent":
-        return self._moved(self.exponent)
-
-    def normalise(self, layer: Normaliser) -> "_PaperExponent":
-        _require_continuous(layer)
-        return self._moved(self.exponent)
-
-    def add(self, other: "_PaperExponent") -> "_PaperExponent":
-        return self._moved(smaller(self.exponent, other.exponent))
-
-    def _moved(self, exponent: Array) -> "_PaperExponent":
-        return dataclasses.replace(self, exponent=exponent, untouched=False)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Coupled:
     """Two coupled sets of tokens under one envelope, on average at most e^log_gap apart."""
@@ -306,12 +202,12 @@ class _Coupled:
     log_gap: Any
 
     def attend(self, layer: Heads, context: "_Coupled") -> "_Coupled":
-        _require_continuous(layer)
+        require_continuous(layer)
         log_gap = np.logaddexp(self._through_context(layer, context), self._own(layer, context))
         return _Coupled(self.tails.attend(layer, context.tails), log_gap)
 
     def pool(self, layer: Pooling, context: "_Coupled") -> "_Coupled":
-        _require_continuous(layer)
+        require_continuous(layer)
         return _Coupled(self.tails.pool(layer, context.tails), context.log_gap)
 
     def transform(self, layer: Map) -> "_Coupled":
@@ -319,7 +215,7 @@ class _Coupled:
         return _Coupled(self.tails.transform(layer), log_gap)
 
     def normalise(self, layer: Normaliser) -> "_Coupled":
-        _require_continuous(layer)
+        require_continuous(layer)
         log_gap = log_times(np.log(layer.gain) - math.log(layer.eps) / 2, self.log_gap)
         return _Coupled(self.tails.normalise(layer), min(log_gap, np.log(2 * layer.reach)))
 

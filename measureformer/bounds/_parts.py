@@ -12,10 +12,13 @@ from measureformer.bounds._activations import ACTIVATIONS
 from measureformer.bounds._arrays import Array, library
 from measureformer.bounds._numbers import (
     as_array,
+    exp,
     hypot,
     largest,
     log,
+    log_add,
     log_sum,
+    log_times,
     metric_factor,
     norm,
     smaller,
@@ -24,6 +27,7 @@ from measureformer.bounds._numbers import (
 )
 from measureformer.core import MLP, Attention, Cloud, Linear, Norm, Pool
 
+_LOG_RANGE = 40.0
 _INSTEAD = "The tight methods of log_local_lipschitz do, and probes.lipschitz measures it."
 
 
@@ -72,6 +76,23 @@ class Heads:
     def log_query_gain(self) -> Array:
         """The logarithm of Σₕ |Vₕ| |Aₕ|."""
         return log_sum(log(self.v) + log(self.a))
+
+    def log_skip_gain(self, log_b: Array) -> Array:
+        """Return the log of the slope in |x| of x + attention, if |m(t) - Bt/2| ≤ C + B|t|/2.
+
+        That is |I + (B/2) Σₕ VₕAₕᵀ| + (B/2) Σₕ |Vₕ| |Aₕ|, so heads that pull inwards add little.
+        """
+        xp, log_half = library(self.a, log_b), log_b - math.log(2)
+        plain = log_add(0.0, log_times(log_b, self.log_query_gain))
+        if xp is np and plain == 0:
+            return plain
+        drift = (self.query @ (self.key.mT @ self.value) @ self.out).sum(axis=0)
+        moved = xp.eye(*drift.shape) + exp(log_half) * drift
+        # Past this range the drift may have underflowed or overflowed.
+        is_usable = xp.isfinite(moved).all() & (abs(log_half) < _LOG_RANGE)
+        size = spectral_norm(xp.where(is_usable, moved, xp.eye(*drift.shape)))
+        sharp = log_add(log(size), log_times(log_half, self.log_query_gain))
+        return xp.where(is_usable, smaller(sharp, plain), plain)
 
     @functools.cached_property
     def offset(self) -> Array:

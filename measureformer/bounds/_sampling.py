@@ -6,7 +6,7 @@ from typing import Literal
 from measureformer._base import require_sizes
 from measureformer.bounds._ball import SIDES, Side
 from measureformer.bounds._circuit import Circuit
-from measureformer.bounds._holder import sharp_exponent
+from measureformer.bounds._exponent import sharp_exponent
 from measureformer.bounds._numbers import as_number, require_choice, saturating
 from measureformer.bounds._parts import NotCovered
 from measureformer.bounds._tails import SubGaussian

@@ -85,7 +85,8 @@ class SubGaussian(Result):
 def growth(model: Layer, *, beta: float, alpha: float = 2.0, slack: float = 0.25) -> Growth:
     """Bound |T(μ, x)| by offset + slope · |x|, for every x and every μ in SG(α, β). Proven.
 
-    For attention with a skip, offset = C Σₕ vₕ and slope = 1 + B Σₕ vₕaₕ, where
+    For attention with a skip, offset = C Σₕ vₕ and slope = |I + (B/2) Σₕ VₕAₕᵀ| + (B/2) Σₕ vₕaₕ,
+    where
 
         B = (1 + slack) β,    C² = β (log α + (1 + slack) log(1 + 1/slack)).
 
@@ -126,8 +127,8 @@ def subgaussian(
     """Return a class that holds the model's output for every input in SG(α, β). Proven.
 
     That one exists is Theorem 3.3 of Cole, Nelsen and Furuya. This one is the least β' that an
-    envelope of `growth` gives, which is this project's own. Each attention layer without a norm
-    about cubes β, as it does the variance of a Gaussian.
+    envelope of `growth` gives, which is this project's own. An attention layer without a norm
+    may cube β, as it does the variance of a Gaussian.
 
     Args:
         model: Any composition of this library's layers.
@@ -176,6 +177,7 @@ class Envelope:
     slack: float
     log_offset: Any = -math.inf
     log_slope: Any = 0.0
+    source: "tuple[Envelope, Heads, Envelope] | None" = None  # of attention: queries, it, context
 
     @classmethod
     def of(cls, alpha: float, beta: float, slack: float, prefix: str = "") -> "Envelope":
@@ -213,15 +215,20 @@ class Envelope:
     def attend(self, layer: Heads, context: "Envelope") -> "Envelope":
         """Use |V m(t)| ≤ v (C + B|t|) for each head."""
         _require_in_class(layer, context)
-        log_c, log_b = context.tilted_mean()
-        log_tilts = log_tilt(layer, self.log_offset)
-        log_means = np.logaddexp(log_c, log_times(log_b, log_tilts))
-        log_offset = np.logaddexp(
+        log_slope = layer.log_query_gain + context.tilted_mean()[1] + self.log_slope
+        output = self._within(context._log_output(layer, self.log_offset), log_slope)
+        return dataclasses.replace(output, source=(self, layer, context))
+
+    def _log_output(self, layer: Heads, log_length: Any) -> Any:
+        """Bound attention's output, with these tokens as the context of a query this long."""
+        log_c, log_b = self.tilted_mean()
+        log_means = np.logaddexp(log_c, log_times(log_b, log_tilt(layer, log_length)))
+        log_output = np.logaddexp(
             np.log(layer.offset), log_sum(log_times(np.log(layer.v), log_means))
         )
         if layer.masked:  # A query that sees nothing gets the output's bias alone.
-            log_offset = max(log_offset, np.log(np.linalg.norm(layer.out_bias)))
-        return self._within(log_offset, layer.log_query_gain + log_b + self.log_slope)
+            return max(log_output, np.log(np.linalg.norm(layer.out_bias)))
+        return log_output
 
     def pool(self, layer: Pooling, context: "Envelope") -> "Envelope":
         """Use E|x| ≤ √(β (log α + 1)), which is the quantile at depth 1."""
@@ -239,12 +246,18 @@ class Envelope:
         return self._within(np.log(layer.radius), -math.inf)
 
     def add(self, other: "Envelope") -> "Envelope":
-        """Envelopes add."""
+        """Envelopes add, but for a skip around attention, which may pull the tokens inwards."""
+        if other.source is not None and other.source[0] is self:
+            _, layer, context = other.source
+            log_gain = layer.log_skip_gain(context.tilted_mean()[1])
+            log_own = log_times(log_gain, self.log_offset)
+            log_offset = np.logaddexp(log_own, context._log_output(layer, -math.inf))
+            return self._within(log_offset, log_times(log_gain, self.log_slope))
         log_offset = np.logaddexp(self.log_offset, other.log_offset)
         return self._within(log_offset, np.logaddexp(self.log_slope, other.log_slope))
 
     def _within(self, log_offset: Any, log_slope: Any) -> "Envelope":
-        return dataclasses.replace(self, log_offset=log_offset, log_slope=log_slope)
+        return dataclasses.replace(self, log_offset=log_offset, log_slope=log_slope, source=None)
 
 
 def _require_in_class(layer: Heads | Pooling, context: Envelope) -> None:

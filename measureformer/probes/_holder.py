@@ -27,7 +27,14 @@ _FEW_ATOMS = 8  # outputs up to this size are scored by the test functions that 
 
 
 def holder(
-    key: jax.Array, f: Map, *, dim: int, beta: float, alpha: float = 2.0, steps: int | None = None
+    key: jax.Array,
+    f: Map,
+    *,
+    dim: int,
+    beta: float,
+    alpha: float = 2.0,
+    steps: int | None = None,
+    listeners: int = 1,
 ) -> Scaling:
     """Search SG(α, β) for the worst pairs at each distance, and fit their Hölder exponent.
 
@@ -50,6 +57,8 @@ def holder(
         alpha: The class's constant, at least 1.
         steps: The effort; each step calls `f` on 1,024 measures. By default 400, which takes
             seconds for a small model, or 15 if JAX cannot trace `f`.
+        listeners: Up to 6. Each attention layer can pass a move on to one more listener, so a deep
+            model may need several. They are added one by one, each with `steps` of its own.
 
     Returns:
         The fit, with the worst pairs in `.pairs`, as float64.
@@ -62,13 +71,15 @@ def holder(
         True
     """
     require_host("holder", beta, alpha)
-    require_sizes(dim=dim, steps=1 if steps is None else steps)
+    require_sizes(dim=dim, steps=1 if steps is None else steps, listeners=listeners)
+    if listeners + 2 > _FEW_ATOMS:
+        raise ValueError(f"The search takes up to {_FEW_ATOMS - 2} listeners, not {listeners}.")
     if not 0 < beta < math.inf or not 1 <= alpha < math.inf:
         raise ValueError(
             f"SG(α, β) needs finite alpha ≥ 1 and beta > 0, but got alpha={alpha} and beta={beta}."
         )
     require_host_map("holder", f, Measure(np.ones((1, dim))), key)
-    call, family = Calls(f), Family(int(dim), float(alpha), float(beta))
+    call, family = Calls(f), Family(int(dim), float(alpha), float(beta), int(listeners))
     rng = generator(key)
     with precise():
         typical = Measure(math.sqrt(beta) * rng.normal(size=(3, dim)))
@@ -76,7 +87,11 @@ def holder(
         # Outputs near the origin may be differences of larger numbers, and inherit their error.
         least_size = np.nan_to_num(_rounding.size(support(call(typical))), posinf=0.0)
         search = Search(call, family, rounding, least_size)
-        best = search.run(rng, steps or (400 if call.traceable else 15))
+        best = None
+        for active in range(1, listeners + 1):
+            search.family = dataclasses.replace(family, active=active)
+            best = search.run(rng, steps or (400 if call.traceable else 15), best)
+        assert best is not None
         mu, nu = family.pairs(best.codes[:, None])
         pairs = [(_measure(mu, level), _measure(nu, level)) for level in _window(best.resolved)]
         fit = _in_the_limit(fit_pairs(call, pairs, rounding), math.sqrt(beta))
@@ -127,51 +142,70 @@ def _measure(batch: Cloud, level: int) -> Measure:
 class Family:
     """Pairs in SG(α, β), coded so that a good code for one level is good for the next.
 
-    A code is a row [sliver's direction, listener's direction, shortfall, radius]. The shortfall
-    runs from 0, where the sliver is as far and light as the class allows, to 1, where it has half
-    the mass and barely moves. The listener's radius is a share of that furthest distance.
+    A code is a row [sliver's direction, listeners' directions, shortfall, listeners' radii]. The
+    shortfall runs from 0, where the sliver is as far and light as the class allows, to 1, where it
+    has half the mass and barely moves. A radius is a share of that furthest distance. Listeners
+    past the first `active` ones wait at the origin.
     """
 
     dim: int
     alpha: float
     beta: float
+    listeners: int = 1
+    active: int = 1
+
+    @property
+    def atoms(self) -> int:
+        """The number of atoms that a code places."""
+        return self.listeners + 1
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """Return `[levels, count, 2 dim + 2]` random codes, half of them with no shortfall."""
+        """Return `[levels, count, atoms (dim + 1)]` random codes, half with no shortfall."""
         shape = (len(LEVELS), count)
-        directions = rng.normal(size=(*shape, 2 * self.dim))
-        return self.repair(np.dstack([directions, rng.uniform(-1, 1, shape), rng.random(shape)]))
+        directions = rng.normal(size=(*shape, self.atoms * self.dim))
+        shortfalls, radii = rng.uniform(-1, 1, shape), rng.random((*shape, self.listeners))
+        return self.repair(np.dstack([directions, shortfalls, radii]))
 
     def repair(self, codes: np.ndarray) -> np.ndarray:
         """Return the nearest valid codes."""
-        directions = codes[..., :-2].reshape(*codes.shape[:2], 2, self.dim)
+        directions, lengths = self._parts(codes)
         directions = directions / np.linalg.norm(directions, axis=-1, keepdims=True)
-        lengths = np.clip(codes[..., -2:], 0, [1, 1.2])
+        lengths = np.clip(lengths, 0, [1, *(1.2 * (np.arange(self.listeners) < self.active))])
         return np.dstack([directions.reshape(*codes.shape[:2], -1), lengths])
+
+    def with_new_listener(self, rng: np.random.Generator, codes: np.ndarray) -> np.ndarray:
+        """Return trials around each level's code, all but one with its last listener drawn anew."""
+        owners = np.r_[np.repeat(np.arange(self.atoms), self.dim), np.arange(self.atoms)]
+        is_new = (owners == self.active) & (np.arange(_TRIALS) > 0)[:, None]
+        return np.where(is_new, self.draw(rng, _TRIALS), codes[:, None])
+
+    def _parts(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        directions = codes[..., : -self.atoms].reshape(*codes.shape[:2], self.atoms, self.dim)
+        return directions, codes[..., -self.atoms :]
 
     def pairs(self, codes: np.ndarray) -> tuple[Cloud, Cloud]:
         """Return μ and ν for each code. They differ only in where the sliver is."""
-        # The sliver and the listener each get just under half of the tail's allowance.
-        log_allowance = math.log(self.alpha / 2) - 1e-6
-        levels = LEVELS[:, None]
+        # Each atom but the heavy one gets just under an equal part of the tail's allowance.
+        log_allowance = math.log(self.alpha / self.atoms) - 1e-6
+        levels, (directions, lengths) = LEVELS[:, None], self._parts(codes)
         furthest = np.sqrt(levels + log_allowance)
-        for _ in range(4):  # rises to the root of r · (α/2) exp(−r²) = exp(−level), from below
+        for _ in range(4):  # rises to the root of r · allowance · exp(−r²) = exp(−level)
             furthest = np.sqrt(levels + log_allowance + np.log(furthest))
         log_nearest = math.log(2) - levels
-        log_reach = np.log(furthest) + codes[..., -2] ** 2 * (log_nearest - np.log(furthest))
-        radius = codes[..., -1] * furthest
+        log_reach = np.log(furthest) + lengths[..., 0] ** 2 * (log_nearest - np.log(furthest))
+        radii = lengths[..., 1:] * furthest[..., None]
         log_sliver = -levels - log_reach
-        log_listener = np.minimum(log_allowance - radius**2, math.log(1 / 4))
-        log_heavy = np.log1p(-np.exp(log_sliver) - np.exp(log_listener))
-        log_weights = np.dstack([log_heavy, log_listener, log_sliver])
+        log_listeners = np.minimum(log_allowance - radii**2, -math.log(4 * self.listeners))
+        log_heavy = np.log1p(-np.exp(log_sliver) - np.exp(log_listeners).sum(axis=-1))
+        log_weights = np.dstack([log_heavy, log_listeners, log_sliver])
 
         unit = math.sqrt(self.beta)
-        sliver = unit * np.exp(log_reach)[..., None] * codes[..., : self.dim]
-        listener = unit * radius[..., None] * codes[..., self.dim : -2]
+        sliver = unit * np.exp(log_reach)[..., None, None] * directions[..., :1, :]
+        listeners = unit * radii[..., None] * directions[..., 1:, :]
         origin = np.zeros_like(sliver)
         return (
-            Cloud(np.stack([origin, listener, origin], axis=-2), log_weights),
-            Cloud(np.stack([origin, listener, sliver], axis=-2), log_weights),
+            Cloud(np.concatenate([origin, listeners, origin], axis=-2), log_weights),
+            Cloud(np.concatenate([origin, listeners, sliver], axis=-2), log_weights),
         )
 
 
@@ -193,13 +227,22 @@ class Search:
     least_size: np.ndarray
     failures: int = 0
 
-    def run(self, rng: np.random.Generator, steps: int) -> Best:
-        """Spend half of the steps on independent starts, and the rest on the best of them."""
+    def run(self, rng: np.random.Generator, steps: int, earlier: Best | None = None) -> Best:
+        """Spend half of the steps on independent starts, and the rest on the best of them.
+
+        The starts are random, or add a listener to the `earlier` pairs.
+        """
+
+        def start() -> Best:
+            if earlier is None:
+                return self._best_of(self.family.draw(rng, _TRIALS))
+            return self._best_of(self.family.with_new_listener(rng, earlier.codes))
+
         # Levels share their finds, so one climb ends in one basin, and a deep model has many.
         count = max(1, steps // (2 * _SPRINT))
         sprint = min(steps, _SPRINT)
         starts = [
-            self._climb(rng, self._best_of(self.family.draw(rng, _TRIALS)), range(sprint - 1))
+            self._climb(rng, start(), range(sprint - 1))
             for _ in track(range(count), "Hölder search: starts")
         ]
         winners = np.argmax([start.scores for start in starts], axis=0), np.arange(len(LEVELS))
@@ -250,11 +293,11 @@ def _proposals(rng: np.random.Generator, family: Family, best: np.ndarray) -> np
     donors = np.tile(np.arange(levels)[:, None], shape[1])
     donors[:, 1:9] = np.clip(donors[:, 1:9] + [-1, 1, -1, 1, -2, 2, 0, 0], 0, levels - 1)
     donors[:, 7:9] = rng.integers(levels, size=(levels, 2))
-    # Steps of every size, in some of the four parts of a code, need no schedule.
+    # Steps of every size, in some of the parts of a code, need no schedule.
     step = np.exp(rng.uniform(math.log(0.01), math.log(1.5), (*shape, 1)))
     step[:, [0, 1, 2, 7]] = 0
-    widths = [family.dim, family.dim, 1, 1]
-    parts = (rng.random((*shape, 4)) < 0.5) / np.sqrt(widths) * [1, 1, 0.5, 0.5]
+    widths, sizes = np.repeat([family.dim, 1], family.atoms), np.repeat([1, 0.5], family.atoms)
+    parts = (rng.random((*shape, len(widths))) < 0.5) / np.sqrt(widths) * sizes
     moves = step * np.repeat(parts, widths, axis=-1) * rng.normal(size=(*shape, width))
     return np.hstack([family.repair(best[donors] + moves), family.draw(rng, _FRESH)])
 

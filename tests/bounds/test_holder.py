@@ -1,3 +1,4 @@
+import decimal
 import math
 
 import jax.numpy as jnp
@@ -96,6 +97,51 @@ def test_depth_takes_each_layer_at_its_own_class():
     expected = (1 - 1.2**2 / 4) / (1.2 * (1 + 3.6) ** 2) ** 2
     assert bounds.holder_exponent(model, beta=1.0) == pytest.approx(expected)
     assert bounds.holder_exponent(mf.Transformer(*[model] * 10), beta=1.0) == 0
+
+
+@pytest.mark.parametrize("depth", [2, 3, 6])
+def test_layers_that_pull_inwards_keep_most_of_their_exponent(depth):
+    model = mf.Transformer(*[mf.Residual(one_head(-1.0))] * depth)
+    limit = (depth + 2) / (2 * depth + 2)  # of ever thinner shells
+    assert limit - 0.002 * depth < bounds.holder_exponent(model, beta=1.0) <= limit
+
+
+def log_move_in_decimals(layers, points, moved):
+    """Return log Σ mass · |move| after the layers, when the first of these atoms starts at `moved`.
+
+    Each atom is as heavy as SG(α, 1) allows, and the rest of the mass sits at 0.
+    """
+    with decimal.localcontext(prec=400):
+        exact = np.vectorize(decimal.Decimal, otypes=[object])
+        masses = np.exp(-(exact(points) ** 2).sum(axis=1))
+        masses, images = np.append(masses, 1 - masses.sum()), []
+        for first in points[0], moved:
+            x = exact(np.vstack([first, points[1:], 0 * first]))
+            for A, V in layers:
+                shares = masses * np.exp(x @ exact(A) @ x.T)
+                x = x + shares @ x @ exact(V).T / shares.sum(axis=1, keepdims=True)
+            images.append(x)
+        return float((masses @ np.sqrt(((images[0] - images[1]) ** 2).sum(axis=1))).ln())
+
+
+@pytest.mark.parametrize(("depth", "kappa"), [(2, 1.0), (3, 1.0), (2, 0.6), (2, 2.0)])
+def test_a_relay_of_listeners_attains_the_exponent_at_depth(depth, kappa):
+    """Layer l lets the atom on axis l + 1 hear the one on axis l, so the loss does compound."""
+    axes = np.eye(depth + 1)
+    relays = [np.outer(axes[index + 1], axes[index]) for index in range(depth)]
+    layers = [(kappa * relay, 1e-4 * relay) for relay in relays]
+    model = mf.Transformer(*(mf.Residual(mf.Attention.from_matrices(*pair)) for pair in layers))
+    # The radii that maximise Σ κ rₗ rₗ₊₁ - rₗ₊₁², unless each listener is captured whole before.
+    coupling = 2 * np.eye(depth) - kappa * (np.eye(depth, k=1) + np.eye(depth, k=-1))
+    free = np.linalg.solve(coupling, kappa * np.eye(depth)[0]) if kappa < 2 else None
+    radii = np.r_[1, kappa ** -np.arange(1, depth + 1) if free is None else free]
+    pairs = [
+        (math.log(r) - r**2, log_move_in_decimals(layers, r * np.diag(radii), 0 * axes[0]))
+        for r in (26.0, 28.0)
+    ]
+    proven = bounds.holder_exponent(model, beta=1.0)
+    powers = depth / 26**2  # Each layer may add a factor r², which tilts the slope by 1/r².
+    assert proven - powers <= slope(*pairs) <= proven + 0.008
 
 
 def test_attention_after_a_norm_is_lipschitz():

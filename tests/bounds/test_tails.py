@@ -21,10 +21,13 @@ def test_growth_matches_the_formula_on_dense_matrices(seed, beta, alpha, slack):
     layer = models.attention(np.random.default_rng(seed))
     s = 1 / (1 + slack)
     B, C = beta / s, math.sqrt(beta * (math.log(alpha) - math.log(1 - s) / s))
-    offset, slope = lengths(apply(layer, mf.Measure(np.zeros((1, DIM)))).points)[0], 1.0
+    offset = lengths(apply(layer, mf.Measure(np.zeros((1, DIM)))).points)[0]
+    slope = np.linalg.norm(
+        np.eye(DIM) + sum(B / 2 * V @ A.T for A, V, _ in models.heads_of(layer)), 2
+    )
     for A, V, bias in models.heads_of(layer):
         offset += np.linalg.norm(V, 2) * (C + B * np.linalg.norm(bias))
-        slope += np.linalg.norm(V, 2) * np.linalg.norm(A, 2) * B
+        slope += np.linalg.norm(V, 2) * np.linalg.norm(A, 2) * B / 2
     found = bounds.growth(mf.Residual(layer), beta=beta, alpha=alpha, slack=slack)
     assert (found.offset, found.slope) == pytest.approx((offset, slope))
 
@@ -50,6 +53,17 @@ def test_a_far_atom_nearly_attains_the_slope():
     envelope = bounds.growth(one_head(1.0), beta=1.0, alpha=1.0, slack=0.003)
     output = one_head(1.0).at(mu, jnp.array([[x]]))[0, 0]
     assert 0.99 < output / (envelope.offset + envelope.slope * x) <= 1
+
+
+@pytest.mark.parametrize(("a", "gain"), [(-0.5, 1.0), (-2.0, 1.0), (-5.0, 4.0), (1.0, 2.0)])
+def test_a_skip_around_an_inward_pull_attains_its_slope(a, gain, x64):
+    """The query stays put in a context at 0, and is pulled furthest by one atom just in reach."""
+    layer, r = mf.Residual(models.one_head(a)), 400.0
+    query = mf.Measure([1.001 * r / a])
+    contexts = mf.Measure([0.0]), mf.Measure([0.0, r], log_weights=[0.0, -(r**2)])
+    found = max(abs(layer(mu, query).points / query.points).item() for mu in contexts)
+    slope = bounds.growth(layer, beta=1.0, slack=1e-6).slope
+    assert 0.99 * gain < found <= slope == pytest.approx(gain, rel=1e-5)
 
 
 def test_an_optimiser_cannot_break_the_envelope():

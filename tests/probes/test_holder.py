@@ -7,6 +7,7 @@ import pytest
 
 import measureformer as mf
 from measureformer import probes
+from tests.bounds.models import least_beta
 from tests.probes import decimal_line
 
 KEY = jax.random.key(0)
@@ -108,3 +109,17 @@ def test_outputs_that_do_not_follow_a_power_law_are_not_resolved():
     found = probes.holder(KEY, f, dim=1, beta=1.0, steps=15)
     assert found.exponent == 0 and found.interval == (0, np.inf)
     assert "not resolved" in found.warnings[-1]
+
+
+def test_a_second_listener_finds_a_move_that_is_passed_on():
+    def relay(mu):
+        """Only an atom at -√2 moves, and only while one at +√2 is there to hear the far sliver."""
+        x, weights = mu.points[:, 0], mu.weights
+        heard = jnp.sum(weights * jnp.maximum(jnp.abs(x) - 3, 0)) ** 0.5
+        passed = heard * jnp.sum(weights * jnp.maximum(1 - jnp.abs(x - 1.4), 0))
+        return mu.replace(points=(x + passed * jnp.maximum(1 - jnp.abs(x + 1.4), 0))[:, None])
+
+    one, two = (probes.holder(KEY, relay, dim=1, beta=1.0, steps=40, listeners=k) for k in (1, 2))
+    assert two.exponent < 0.6 < 0.9 < one.exponent
+    with jax.enable_x64(True):
+        assert max(least_beta(mu, 2.0) for pair in two.pairs for mu in pair) <= 1

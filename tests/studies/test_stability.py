@@ -34,6 +34,9 @@ def test_results_match_closed_forms(report):
     (run,) = report.results["holder"]
     assert run["sharp"] == pytest.approx(1 / 4)
     assert run["paper"] == pytest.approx(1 / 341)
+    (stack,) = report.results["holder_depth"]
+    assert stack["interval"][0] < stack["proven"] == 0.75 < stack["interval"][1]
+    assert 0 < stack["log_witnessed_constant"] < stack["log_proven_constant"]
     np.testing.assert_allclose(report.results["layernorm"]["zero"]["outputs"], 4)
     for fit in [*report.results["sampling"], *report.results["cross"].values()]:
         slope = np.polyfit(np.log(fit["sizes"]), np.log(fit["errors"]), 1)[0]

@@ -22,11 +22,12 @@ _FAMILIES = {1: "A = −κ, d = 1", 3: "A = κ uvᵀ, d = 3"}
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The values of κ, the families by their dimension, and the search's effort."""
+    """The values of κ, the families by their dimension, the search's effort, and the layers."""
 
     kappas: tuple[float, ...]
     dims: tuple[int, ...]
     steps: int
+    depth: int
 
 
 def exponents(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:

@@ -10,7 +10,7 @@ import numpy as np
 
 from measureformer import probes, sampling
 from measureformer._base import panels, track
-from measureformer.core import Attention, Measure, Residual
+from measureformer.core import Attention, Measure, Residual, Transformer
 from measureformer.results import Claim, Section, Table
 from measureformer.studies._stability._part import PAPER, Part
 from measureformer.studies._store import Store
@@ -18,12 +18,7 @@ from measureformer.studies._store import Store
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# The slope of E W1(μ_N, μ'_N) with no layer, over N = 64 to 2048, by dimension. It differs from
-# the limit −1/d at such sizes. Each has a standard error of at most 0.005.
-INPUT_SLOPES = {
-    "cube": {1: -0.500, 3: -0.342, 5: -0.228, 8: -0.153},
-    "normal": {1: -0.487, 3: -0.312, 5: -0.203, 8: -0.135},
-}
+_LAWS = ("cube", "normal")
 # The error varies more from sample to sample in few dimensions, so those get more repeats.
 _EFFORT = {1: 64, 3: 3, 5: 2, 8: 1}
 _AMBIENT, _INTRINSIC = 8, 3
@@ -48,7 +43,7 @@ class Settings:
 
 def self_attention(key: jax.Array, settings: Settings, store: Store, seed: int) -> Part:
     """Fit the output's sampling rate in each dimension, and on a low-dimensional support."""
-    cases = [(law, dim, dim) for law in INPUT_SLOPES for dim in settings.dims]
+    cases = [(law, dim, dim) for law in _LAWS for dim in settings.dims]
     cases.append(("normal", _INTRINSIC, _AMBIENT))
     runs = []
     for index, case in enumerate(track(cases, "sampling rates")):
@@ -76,14 +71,14 @@ def self_attention(key: jax.Array, settings: Settings, store: Store, seed: int) 
         ],
     )
     figure, axes = panels(2, sharey=True)
-    for ax, law in zip(axes, INPUT_SLOPES, strict=True):
+    for ax, law in zip(axes, _LAWS, strict=True):
         own = [run for run in runs if run["law"] == law]
         _draw(ax, own, [f"d = {_dimension(run)}" for run in own])
         ax.set(title=f"{law.capitalize()} law")
     text = (
         "The layer is x + attention with A = I/4 and V = I/2. The error is the exact W1 between "
-        "its outputs on two independent samples of size N. The input's slope is a stored "
-        "reference: the same fit with no layer, over N = 64 to 2048. The last law lies on a "
+        "its outputs on two independent samples of size N. The input's slope is the same fit "
+        "with no layer, on the same samples. The last law lies on a "
         f"random {_INTRINSIC}-dimensional subspace of R^{_AMBIENT}."
     )
     return Part(runs, [claim], Section("Sampling rates", text, table, figure))
@@ -148,8 +143,11 @@ def _self_rate(key: jax.Array, settings: Settings, law: str, dim: int, ambient: 
         basis = np.linalg.qr(np.asarray(jax.random.normal(turn, (ambient, dim)), float)).Q
         sampler = sampling.gaussian(np.zeros(ambient), basis @ basis.T)
     layer, repeats = _layer(ambient, 0.25, 0.5), settings.repeats * _EFFORT[dim]
-    fit = probes.sample_complexity(key, layer, sampler, sizes=settings.sizes, repeats=repeats)
-    case = {"law": law, "dim": dim, "ambient": ambient, "input_slope": INPUT_SLOPES[law][dim]}
+    fit, plain = (
+        probes.sample_complexity(key, f, sampler, sizes=settings.sizes, repeats=repeats)
+        for f in (layer, Transformer())
+    )
+    case = {"law": law, "dim": dim, "ambient": ambient, "input_slope": plain.exponent}
     return case | _summary(fit)
 
 

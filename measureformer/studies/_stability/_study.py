@@ -6,7 +6,7 @@ import jax
 
 from measureformer._base import require_seed
 from measureformer.results import Report
-from measureformer.studies._stability import _holder, _layer_norm, _sampling, _tails
+from measureformer.studies._stability import _depth, _holder, _layer_norm, _sampling, _tails
 from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 
@@ -20,12 +20,12 @@ class _Settings:
 _SCALES = {
     "smoke": _Settings(
         _tails.Settings(depth=1, sizes=(16, 64), repeats=1),
-        _holder.Settings(kappas=(2.0,), dims=(1,), steps=10),
+        _holder.Settings(kappas=(2.0,), dims=(1,), steps=10, depth=1),
         _sampling.Settings(sizes=(16, 64), dims=(3,), repeats=2, queries=16),
     ),
     "default": _Settings(
         _tails.Settings(depth=4, sizes=(32, 256, 2048), repeats=5),
-        _holder.Settings(kappas=(0.5, 1.0, 1.5, 2.0, 3.0), dims=(1, 3), steps=100),
+        _holder.Settings(kappas=(0.5, 1.0, 1.5, 2.0, 3.0), dims=(1, 3), steps=100, depth=3),
         _sampling.Settings(
             sizes=(64, 128, 256, 512, 1024), dims=(1, 3, 5, 8), repeats=8, queries=128
         ),
@@ -33,7 +33,7 @@ _SCALES = {
     "full": _Settings(
         _tails.Settings(depth=4, sizes=(16, 64, 256, 1024, 4096), repeats=5),
         _holder.Settings(
-            kappas=(0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0), dims=(1, 3), steps=400
+            kappas=(0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0), dims=(1, 3), steps=400, depth=4
         ),
         _sampling.Settings(
             sizes=(64, 128, 256, 512, 1024, 2048), dims=(1, 3, 5, 8), repeats=4, queries=256
@@ -57,10 +57,11 @@ def stability(*, scale: Scale = "default", seed: int = 0, directory: Directory =
     """
     require_seed(seed)
     settings, store = at_scale(scale, _SCALES), Store(directory)
-    keys = jax.random.split(jax.random.key(seed), 5)
+    keys = jax.random.split(jax.random.key(seed), 6)
     parts = {
         "tails": _tails.through_depth(keys[0], settings.tails, store, seed),
         "holder": _holder.exponents(keys[1], settings.holder, store, seed),
+        "holder_depth": _depth.through_depth(keys[5], settings.holder, store, seed),
         "sampling": _sampling.self_attention(keys[2], settings.sampling, store, seed),
         "cross": _sampling.cross_attention(keys[3], settings.sampling, store, seed),
         "layernorm": _layer_norm.jump(keys[4], settings.holder, store, seed),
