@@ -27,7 +27,7 @@ from measureformer.bounds._numbers import (
 )
 from measureformer.core import MLP, Attention, Cloud, Linear, Norm, Pool
 
-_LOG_RANGE = 40.0
+_LOG_RANGE = 50.0
 _INSTEAD = "The tight methods of log_local_lipschitz do, and probes.lipschitz measures it."
 
 
@@ -88,8 +88,9 @@ class Heads:
             return plain
         drift = (self.query @ (self.key.mT @ self.value) @ self.out).sum(axis=0)
         moved = xp.eye(*drift.shape) + exp(log_half) * drift
-        # Past this range the drift may have underflowed or overflowed.
-        is_usable = xp.isfinite(moved).all() & (abs(log_half) < _LOG_RANGE)
+        # What underflows in the drift is multiplied by B, the queries' map and the output's.
+        log_reach = abs(log_half) + xp.log1p(abs(self.query).max()) + xp.log1p(abs(self.out).max())
+        is_usable = xp.isfinite(moved).all() & (log_reach < _LOG_RANGE)
         size = spectral_norm(xp.where(is_usable, moved, xp.eye(*drift.shape)))
         sharp = log_add(log(size), log_times(log_half, self.log_query_gain))
         return xp.where(is_usable, smaller(sharp, plain), plain)

@@ -53,6 +53,8 @@ def generate(
         raise ValueError(f"--keep is a share above 0 and up to 1, such as 0.125, but got {keep}.")
     if ask is not None and not ask.strip():
         raise ValueError("--ask is empty. Give a question, or leave it out to continue the text.")
+    if ask is not None and any("\ud800" <= letter <= "\udfff" for letter in ask):
+        raise ValueError("--ask holds bytes that are not text. Set your terminal to UTF-8.")
     tokens, prompt, question = _prompt(model, io.read_text(text), ask, revision, not no_template)
     _require_room(len(prompt), len(question) + steps - 1, io.context_length(model, revision))
     network = mf.from_pretrained(model, revision=revision)

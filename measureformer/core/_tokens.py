@@ -84,7 +84,8 @@ class Embedding(Frozen, tag="embedding"):
 
     def _checked(self, ids: Any, name: str) -> Any:
         """Return ids as `int32[n]`, for a caller that compiles the look-up. There may be none."""
-        ids = _integers(ids, name) if np.size(ids) else np.zeros(0, int)
+        is_empty = is_concrete(ids) and not np.size(ids)
+        ids = np.zeros(0, int) if is_empty else _integers(ids, name)
         _require_rows(self.tokens, ids, "Token id")
         return ids.astype(np.int32)
 

@@ -77,7 +77,8 @@ class Cache(Frozen, tag="cache"):
     ids: jax.Array
     _layers: tuple[Atoms, ...]
     _last_hidden: jax.Array  # which predicts the first token to follow
-    _fingerprint: str | None
+    _architecture: str  # this and the next are hashes of the model
+    _weights: jax.Array
     error: Estimate | None = None
 
     @property
@@ -97,6 +98,8 @@ class Cache(Frozen, tag="cache"):
             layer: The attention, counted from 0.
             head: Its key head.
         """
+        if layer not in range(len(self.sizes)) or head not in range(len(self.sizes[layer])):
+            raise IndexError(f"There is no head {head} in layer {layer}; cache.sizes lists them.")
         keys, values, log_weights = self._layers[layer].heads()[head]
         return Measure(jnp.concatenate([keys, values], axis=1), log_weights=log_weights)
 

@@ -20,6 +20,7 @@ from measureformer.core import Rotary, TokenModel
 from measureformer.decoding import _budgets, _fit, _model
 from measureformer.decoding._cache import Atoms, Cache, Estimate, Head
 from measureformer.decoding._estimate import estimate_error
+from measureformer.decoding._identity import require_own
 from measureformer.decoding._reader import capacity_for
 from measureformer.decoding._rehearsal import Queries, Rehearsal, rehearse, room_after
 
@@ -65,7 +66,7 @@ def compress(
     require_key(key)
     require_sizes(steps=steps)
     _model.require_causal(model)
-    _model.require_own(model, cache)
+    require_own(model, cache)
     entries = _entries_to_keep(cache, ratio)
     if entries == cache._entries:
         return cache.replace(error=Estimate(0.0, 0.0)) if estimate and cache._is_whole else cache

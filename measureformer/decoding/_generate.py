@@ -11,6 +11,7 @@ from measureformer._base import is_concrete, require_key, require_not_negative, 
 from measureformer.core import TokenModel
 from measureformer.decoding import _model
 from measureformer.decoding._cache import Cache, library
+from measureformer.decoding._identity import identity, require_own
 from measureformer.decoding._reader import Reader, Seen
 
 _NO_TOKEN = -1
@@ -45,8 +46,7 @@ def remember(
     if cache is not None:
         xp = library(cache, ids)
         ids = xp.concatenate([xp.asarray(cache.ids), ids])
-    fingerprint = _model.fingerprint(model) if cache is None else cache._fingerprint
-    return Cache(jax.device_put(ids), reader.atoms(), last, fingerprint)
+    return Cache(jax.device_put(ids), reader.atoms(), last, *identity(model))
 
 
 def logits(model: TokenModel, ids: Any, *, cache: Cache | None = None) -> jax.Array:
@@ -100,7 +100,11 @@ def generate(
     require_sizes(steps=steps)
     require_not_negative(temperature=temperature)
     ids = _checked(model, ids, cache, more=steps - 1, allow_empty=cache is not None)
-    ends = (model.end_ids or ()) if end_ids is None else model.embed._checked(end_ids, "end_ids")
+    ends = (
+        (model.end_ids or ())
+        if end_ids is None
+        else model.embed._checked(np.ravel(end_ids), "end_ids")
+    )
     reader = Reader(model, cache, len(ids) + steps - 1)
     hidden = reader.read(ids)[-1] if len(ids) else cache._last_hidden  # type: ignore[union-attr]
     written = []
@@ -156,7 +160,12 @@ def _checked(
     """Check a call's arguments, and return the ids as an array."""
     _model.require_causal(model)
     if cache is not None:
-        _model.require_own(model, cache)
+        require_own(model, cache)
+    if ids is None or isinstance(ids, str) or hasattr(ids, "ids"):
+        raise TypeError(
+            f"ids must list token ids, such as mf.tokenize(name, text).ids or [], but got a "
+            f"{type(ids).__name__}."
+        )
     ids = model.embed._checked(ids, "ids")
     if not (len(ids) or allow_empty):
         raise ValueError("ids is empty; give at least one token.")

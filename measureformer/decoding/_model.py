@@ -1,18 +1,11 @@
-"""What decoding needs of a model, and how a cache knows the model that made it."""
+"""What decoding needs of a model."""
 
-import dataclasses
-import hashlib
-import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from measureformer._base import Frozen, digest, is_concrete
 from measureformer.core import Attention, Embedding, Layer, Measure, TokenModel, walk
 from measureformer.decoding._cache import Cache
-
-_FINGERPRINTS: weakref.WeakKeyDictionary[TokenModel, str] = weakref.WeakKeyDictionary()
 
 
 def blocks(model: TokenModel) -> tuple[Layer, ...]:
@@ -81,48 +74,3 @@ def require_room(model: TokenModel, cache: Cache | None, count: int) -> None:
 def least_window(model: TokenModel) -> int | None:
     """Return the shortest window of any attention, if one has a window."""
     return min((layer.window for layer in attentions(model) if layer.window), default=None)
-
-
-def require_own(model: TokenModel, cache: Any) -> None:
-    """Raise unless `model` made `cache`. Traced weights can be checked by their shapes alone."""
-    if not isinstance(cache, Cache):
-        raise TypeError(
-            f"cache must come from decoding.prefill or decoding.compress, not be a "
-            f"{type(cache).__name__}."
-        )
-    if cache.ids.ndim != 1:
-        raise ValueError("This is a batch of caches. Take one at a time, or use jax.vmap.")
-    held = [(len(x.sizes), x.keys.shape[1], x.values.shape[1]) for x in cache._layers]
-    needed = [(*x.key.weight.shape[1:], x.value.weight.shape[2]) for x in attentions(model)]
-    if held != needed or len({cache._fingerprint, fingerprint(model)} - {None}) > 1:
-        raise ValueError(
-            "This cache was made by a different model, or by this one with other weights, settings "
-            "or float type. Use that model, or read the prompt again with "
-            "decoding.prefill(model, cache.ids)."
-        )
-
-
-def fingerprint(model: TokenModel) -> str | None:
-    """Hash all that the keys and values depend on. Stored caches hold this, so it cannot change."""
-    if not is_concrete(model):
-        return None
-    if model not in _FINGERPRINTS:
-        parts = model.embed, *blocks(model)
-        text = "\n".join([digest(parts), *_settings(parts)])
-        _FINGERPRINTS[model] = hashlib.sha256(text.encode()).hexdigest()
-    return _FINGERPRINTS[model]
-
-
-def _settings(tree: Any) -> Iterator[str]:
-    """Describe the layers. Defaults are left out, so that a class may gain a field."""
-    for part in jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, Frozen)):
-        if not isinstance(part, Frozen):
-            continue
-        yield part._tag or type(part).__name__
-        for field in dataclasses.fields(part):  # type: ignore[arg-type]
-            value = getattr(part, field.name)
-            if field.name in part._data_fields:
-                yield from _settings(value)
-            elif field.name != "backend" and value != field.default:
-                yield f"{field.name}={getattr(value, '__name__', value)}"
-        yield "end"

@@ -1,7 +1,6 @@
 """Run a model's own layers on new tokens, with each attention reading a cache as well."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from measureformer._base import is_concrete
 from measureformer.core import Attention, Embedding, Layer, Measure, Rows, TokenModel, moved, walk
 from measureformer.decoding import _model
 from measureformer.decoding._cache import Atoms, Cache, Head, library
@@ -54,7 +54,7 @@ class Reader:
         self._model, self._cache = model, cache
         self._length = 0 if cache is None else len(cache.ids)
         layers = _model.attentions(model)
-        dtype = jnp.result_type(*jax.tree.leaves((model.embed, layers)))
+        dtype = jnp.result_type(*jax.tree.leaves((model.embed, _model.blocks(model))))
         heads = [_no_atoms(layer, dtype) for layer in layers]
         if cache is not None:
             heads = [atoms.heads() for atoms in cache._layers]
@@ -77,8 +77,10 @@ class Reader:
         place = np.array([self._length, self._count, branches], np.int32)
         mu = _embed(self._model.embed, ids.reshape(-1), place)
         for index, block in enumerate(self._blocks):
-            mu, self._slots[index], views = _advance(
-                block, mu, self._slots[index], place, branches > 1, seen is not None
+            slots = self._slots[index]
+            advance = _advance if is_concrete(mu, slots) else _advance_traced
+            mu, self._slots[index], views = advance(
+                block, mu, slots, place, branches > 1, seen is not None
             )
             if seen is not None:
                 seen += views
@@ -101,7 +103,7 @@ class Reader:
 
 def capacity_for(size: int, *, coarse: bool = False) -> int:
     """Round a size up to one of four, or two, in each doubling, so that programs are shared."""
-    step = max(64, 2 ** size.bit_length() // 8) * (2 if coarse else 1)
+    step = max(64, 2 ** int(size).bit_length() // 8) * (2 if coarse else 1)
     return max(1, -(-size // step)) * step
 
 
@@ -152,8 +154,7 @@ def _embed(embed: Embedding, ids: Array, place: Array) -> Measure:
     return embed(ids, positions=_labels(place[1] + jnp.arange(len(ids)), place)[:, 0])
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5), donate_argnums=2)
-def _advance(
+def _through_block(
     block: Layer, mu: Measure, slots: list[Slots], place: Array, branched: bool, record: bool
 ) -> tuple[Measure, list[Slots], list[Seen]]:
     """Send new tokens through one block, and write their keys and values into its slots."""
@@ -190,3 +191,8 @@ def _advance(
     x = walk.fold(block, step, tokens, tokens).x
     stream = jnp.median(jnp.sum(x.astype(jnp.result_type(x, "float32")) ** 2, axis=1))
     return moved(mu, x), filled, [Seen(*view, stream) for view in views if record]
+
+
+# Donated slots are filled in place. Under `vmap` they may change shape, and JAX would warn.
+_advance = jax.jit(_through_block, static_argnums=(4, 5), donate_argnums=2)
+_advance_traced = jax.jit(_through_block, static_argnums=(4, 5))

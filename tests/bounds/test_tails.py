@@ -1,6 +1,7 @@
 import json
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -64,6 +65,16 @@ def test_a_skip_around_an_inward_pull_attains_its_slope(a, gain, x64):
     found = max(abs(layer(mu, query).points / query.points).item() for mu in contexts)
     slope = bounds.growth(layer, beta=1.0, slack=1e-6).slope
     assert 0.99 * gain < found <= slope == pytest.approx(gain, rel=1e-5)
+
+
+@given(st.floats(-300, 300))
+def test_a_skips_slope_survives_any_split_of_scale_between_the_factors(log_scale):
+    s = 10.0**log_scale
+    with jax.enable_x64(True):
+        parts = [mf.Linear(np.full((1, 1, 1), weight)) for weight in (0.6 / s, s, s, 1 / s)]
+        maps = dict(zip(("query", "key", "value", "out"), parts, strict=True))
+        layer = mf.Residual(mf.Attention(**maps, scale=1.0))
+    assert bounds.growth(layer, beta=1.0, slack=0.01).slope == pytest.approx(1.606)
 
 
 def test_an_optimiser_cannot_break_the_envelope():

@@ -65,6 +65,7 @@ def test_it_prints_the_memory_saved_and_the_estimated_error(run, monkeypatch):
     [
         (["--keep", "8"], "--keep is a share"),
         (["--ask", " "], "--ask is empty"),
+        (["--ask", "caf\udce9?"], "not text"),
         (["--steps", "30"], "reads 32 in all"),
         (["--keep", "0.01"], "Keep 0.1667 or more"),
     ],
@@ -81,3 +82,16 @@ def test_a_template_file_wins_and_cannot_reach_python(folder):
         (folder / "chat_template.jinja").write_text(template)
         with pytest.raises(ValueError, match="chat template"):
             as_chat(folder, "hello")
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ eos_token }}{% if tools is not none %}tools{% endif %}", "[SEP]"),
+        ("{{ messages[0].content | tojson }}", '"é <b>"'),
+        ("a {%- generation %}b{% endgeneration -%} c", "abc"),
+    ],
+)
+def test_a_template_gets_what_transformers_gives_it(folder, template, expected):
+    files = {"chat_template.jinja": template, "special_tokens_map.json": {"eos_token": "[SEP]"}}
+    assert as_chat(write(folder, files=files), "é <b>") == expected

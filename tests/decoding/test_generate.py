@@ -99,7 +99,7 @@ def test_it_stops_after_the_end_token(model):
 def test_a_step_compiles_once_for_all_steps_blocks_and_near_lengths(model):
     decoding.generate(KEY, model, tokens(6), steps=2)
     programs = _reader._advance._cache_size()
-    decoding.generate(KEY, model, tokens(6, seed=1), steps=40, temperature=0.5)
+    decoding.generate(KEY, model, tokens(6, seed=1), steps=np.int64(40), temperature=0.5)
     assert _reader._advance._cache_size() == programs
 
 
@@ -136,7 +136,7 @@ def test_broken_logits_are_refused(model):
         (lambda m: decoding.prefill(model_of(mf.Pool()), [1]), "holds a Pool"),
         (lambda m: decoding.prefill(m, []), "empty"),
         (lambda m: decoding.prefill(m, [[1, 2]]), "one sequence of integers"),
-        (lambda m: decoding.prefill(m, "text"), "one sequence of integers"),
+        (lambda m: decoding.prefill(m, "text"), "mf.tokenize"),
         (lambda m: decoding.logits(m, [VOCABULARY]), "outside this model's range"),
         (lambda m: decoding.logits(m, [2**32 + 1]), "outside this model's range"),
         (lambda m: decoding.logits(m, [1], cache=[1]), "must come from"),
@@ -165,6 +165,14 @@ def test_a_cache_refuses_every_other_model(model, tmp_path):
     for other in *others, model.replace(body=model.body[1:]):
         with pytest.raises(ValueError, match="different model"):
             decoding.logits(other, tokens(6), cache=cache)
+    with pytest.raises(ValueError, match="different model"):
+        decoding.logits(one_word, tokens(6), cache=jax.jit(decoding.prefill)(model, [1, 2]))
+    with pytest.raises(ValueError, match="different model"):
+        jax.jit(lambda ids: decoding.logits(one_word, ids, cache=cache))(tokens(6))
+    mf.save(tmp_path / "scaled", changed(scale=1))
+    decoding.logits(
+        mf.load(tmp_path / "scaled"), [1], cache=decoding.prefill(changed(scale=1), [1])
+    )
     mf.save(tmp_path / "model", changed(backend="tiled"))
     np.testing.assert_array_equal(
         decoding.logits(mf.load(tmp_path / "model"), tokens(6), cache=cache),

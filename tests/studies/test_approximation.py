@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from measureformer import studies
+from measureformer.studies._approximation._planar import Law, image
 from measureformer.studies._approximation._task import TARGETS, Mixtures, image_of_samples, mean_w1
 
 
@@ -24,6 +25,17 @@ def test_closed_forms_and_training_targets_match_simulation(target):
     assert mean_w1(laws.image(target).quantiles(1000), simulated) < 0.03
     assert mean_w1(image_of_samples(target, x), simulated) < 0.03
     assert mean_w1(x, simulated) > 0.1
+
+
+def test_planar_targets_have_their_moments_and_quadrature_has_the_laws():
+    rng = np.random.default_rng(0)
+    law = Law.draw(rng)
+    x, mu = law.sample(rng, 100_000), law.measure()
+    white = image("whiten", x, x)
+    np.testing.assert_allclose(np.cov(white.T, bias=True), np.eye(2), atol=1e-12)
+    np.testing.assert_allclose(image("recolour", x, white), x, atol=1e-12)
+    by_law = image("whiten", mu.points, x, np.asarray(mu.weights, float))
+    assert np.abs(by_law - white).mean() < 0.01
 
 
 def test_w1_between_rows_is_scipys():

@@ -78,6 +78,7 @@ def test_the_default_scale_makes_its_claims(monkeypatch):
     monkeypatch.setattr(_arithmetic, "run_trial", as_theory_predicts)
     assert {claim.name: claim.expected for claim in studies.arithmetic().claims} == {
         "fit": {"min": 0.95},
+        "wrong-predictions": {"max": 0},
         "absolute-sum": {"max": 0.01},
         "absolute-truncation": {"min": 0.95},
         "relative-sum": {"min": 0.95},
@@ -92,6 +93,16 @@ def test_a_trial_that_has_not_fitted_is_marked_and_makes_no_claim(monkeypatch):
     doubtful = {claim.name: claim.holds for claim in report.claims if not claim.holds}
     assert doubtful == {"fit": False, "absolute-product": None, "relative-product": None}
     assert "90 (not fitted)" in report.to_html()
+
+
+def test_a_failure_downward_counts_against_the_papers_table(monkeypatch):
+    def forgetting_short_sums(key, trial, directory):
+        scores = as_theory_predicts(key, trial, directory)
+        return scores | {"accuracy": [float(trial.digits == 2), *scores["accuracy"][1:]]}
+
+    monkeypatch.setattr(_arithmetic, "run_trial", forgetting_short_sums)
+    (claim,) = (c for c in studies.arithmetic().claims if c.name == "wrong-predictions")
+    assert (claim.measured, claim.holds) == (2, False) and "Of 8 " in claim.statement
 
 
 def test_batches_respect_the_support_the_data_size_and_the_dropout():

@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -77,23 +78,46 @@ def test_the_full_scale_takes_medians_and_compares_the_rungs(monkeypatch):
         solved = [0.5, 0.95, 1.0][run.repeat] if run.recipe.steps is None else 0.25
         found = {"explained": [[0.9, 0.1]], "intact": [1], "ablated": [0.2], "others": [1]}
         return {
-            "scores": {"parameters": 1, "fit": 1, "solved": [solved] * 5},
+            "scores": {
+                "parameters": 1,
+                "fit": 0.5 if run.recipe.steps == 1 else 1,
+                "solved": [solved] * 5,
+            },
             "repair": {"mended": 0.9},
             "errors": {"noise": [0.1, 0.0], "wrong value": [0.2, 0.4]},
             "heads": [found, found],
+            "at_operands": found,
             "fourier": {"share": 0.9, "control": 0.3, "spectrum": np.eye(3)},
         }[function.__name__]
 
     monkeypatch.setattr(_recipe.Run, "measure", made_up)
     found = {c.name: (c.measured, c.holds) for c in studies.latent_reasoning(scale="full").claims}
     assert found["solved-32"] == (0.5, False) and found["mod-23-solved-128"] == (0.95, True)
-    assert found["lead-over-feed-forward"] == (0.25, False)
+    assert found["lead-over-feed-forward"] == (0.25, None)
     assert found["rungs-lead-over-recurrent-end-to-end"] == (0.25, False)
     assert found["repair"] == (0.9, False) and found["mod-23-no-window-or-focus"] == (0.5, None)
     assert found["heads-fetch-values-ablated"] == (0.8, True)
     assert found["heads-copy-names"] == (0.9, None) and found["priors-heads-copy-names"][1]
     assert found["fourier-basis"] == (3, None) and found["mod-23-fourier-basis"] == (3, True)
     assert found["rungs-wrong-value-continuous"] == (2, None)
+
+
+def test_the_shipped_model_has_the_papers_architecture_and_fetches_values_at_the_operands():
+    model = mf.load(Path(__file__).parents[2] / "docs/data/reasoner-mod-23.safetensors")
+    recipe = PLAN["full"][1].models["self-correcting"]
+    assert (recipe.window, recipe.focus, recipe.slots_only) == (None, 0, False)
+    assert repr(jax.eval_shape(recipe.init, jax.random.key(0))) == repr(
+        jax.eval_shape(lambda: model)
+    )
+    assert [recipe.draw(jax.random.key(0), t).names.shape for t in (0, 12_000)] == [
+        (32, 12),
+        (12, 32),
+    ]
+    found = _inside.at_operands(
+        jax.random.key(0), model, dataclasses.replace(recipe, nodes=16), count=24
+    )
+    assert found["explained"].max(axis=1).min() > 0.9
+    assert found["intact"].min() > 0.95 and found["ablated"].max() < 0.3
 
 
 def test_explained_share_is_the_ratio_of_variances():
@@ -117,9 +141,11 @@ def test_an_ablated_head_gives_its_mean_and_leaves_the_others(run):
     model = mf.load(directory / report.results["panels"]["smoke"]["models"][_plan.FULL]["files"][0])
     graphs = PLAN["smoke"][0].models[_plan.FULL].task.sample(0, 16, nodes=4)
     chosen = np.array([False, True, False, False])
-    before = _inside._head_outputs(model, 0, graphs, graphs.values)
+    before = _inside._head_outputs(model, 0, graphs.tokens, graphs.slots)
     means = before.mean(axis=(0, 1))
-    after = _inside._head_outputs(_inside.ablate(model, 0, chosen, means), 0, graphs, graphs.values)
+    after = _inside._head_outputs(
+        _inside.ablate(model, 0, chosen, means), 0, graphs.tokens, graphs.slots
+    )
     np.testing.assert_allclose(after, np.where(chosen[:, None], means, before), atol=1e-5)
 
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import datetime
+import functools
+import json
 import os
+import re
 
 from measureformer.io._pretrained._config import Config
 from measureformer.io._pretrained._source import Source, read_bytes, read_json
-from measureformer.io._pretrained._tokenizer_classes import content
+from measureformer.io._pretrained._tokenizer import Recipe
 
 
 def end_ids(source: Source, config: Config) -> tuple[int, ...] | None:
@@ -27,33 +30,40 @@ def as_chat(
 
     A model without a template gives None. The template runs in Jinja's sandbox.
     """
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
     source = Source(name_or_folder, revision)
-    options = source.overrides("tokenizer_config.json") or {}
-    file = source.find("chat_template.jinja")
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    file, words = source.find("chat_template.jinja"), Recipe(source).named_words()
+    listed = (source.overrides("tokenizer_config.json") or {}).get("chat_template")
     try:
-        template = read_bytes(file).decode("utf-8-sig") if file else options.get("chat_template")
+        template = read_bytes(file).decode("utf-8-sig") if file else listed
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}["default"]
-        if not template:
-            return None
-        tokens = {
-            name: content(token)
-            for name, token in options.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        return environment.from_string(template).render(
-            messages=[{"role": "user", "content": message}],
-            add_generation_prompt=True,
-            strftime_now=datetime.datetime.now().strftime,
-            **tokens,
-        )
+        return _render(template, message, words) if template else None
     except Exception as error:  # A template may raise anything.
         raise ValueError(
             f"The chat template of {source.name} is damaged, or needs more than one message of a "
             f"user ({error!s:.200}). Fetch it again, or go without it."
         ) from error
+
+
+def _render(template: str, message: str, words: dict[str, str]) -> str:
+    """Give a template the names and the options that transformers gives it."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(reason: str) -> None:
+        raise ValueError(reason)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    # A generation block only marks the assistant's words for training.
+    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
+    return environment.from_string(plain).render(
+        messages=[{"role": "user", "content": message}],
+        add_generation_prompt=True,
+        tools=None,
+        documents=None,
+        raise_exception=refuse,
+        strftime_now=datetime.datetime.now().strftime,
+        **words,
+    )

@@ -32,6 +32,7 @@ class Tokens:
     type_ids: list[int] | None = None
     added_words: frozenset[str] = frozenset()
     cut_at: int | None = None  # by sentence-transformers
+    _encode_batch: Any = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def ids(self) -> np.ndarray:
@@ -86,7 +87,8 @@ class Tokens:
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of another text, without the tokens that the tokenizer adds around one."""
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        _require_text("text", text)
+        return list(self._encode_batch([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Any, *, after: Any = ()) -> str:
         """Return the text of ids, without special tokens.
@@ -95,14 +97,15 @@ class Tokens:
             ids: Such as those that `decoding.generate` returns.
             after: The ids before them, on which a first space may depend.
         """
-        before = [int(word) for word in after]
-        start = self.tokenizer.decode(before, skip_special_tokens=True) if before else ""
-        words = before + [int(word) for word in ids]
-        whole = self.tokenizer.decode(words, skip_special_tokens=True) if words else ""
-        return whole[len(os.path.commonprefix([start, whole])) :]  # noqa: RUF071 (no paths)
+        before, new = ([int(word) for word in words] for words in (after, ids))
+        if min(before + new, default=0) < 0:
+            raise ValueError(f"A token id cannot be negative, but one is {min(before + new)}.")
+        start, whole, alone = (self._decode(x, skip=True) for x in (before, before + new, new))
+        # The bytes of a character that is cut short may spoil those before them.
+        return whole.removeprefix(start) if whole.startswith(start) else alone
 
-    def _decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=False) if ids else ""
+    def _decode(self, ids: list[int], *, skip: bool = False) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=skip) if ids else ""
 
 
 def tokenize(
@@ -161,7 +164,7 @@ def tokenize(
         if (start := next(places, -1)) < 0:
             raise ValueError(f"The tokenizer in {recipe.path} drops the {name}. Fetch it again.")
         end = start + len(part)
-    return Tokens(ids[:start], ids[start:end], ids[end:], tokenizer, types, added, cut_at)
+    return Tokens(ids[:start], ids[start:end], ids[end:], tokenizer, types, added, cut_at, encode)
 
 
 def _require_text(name: str, words: Any) -> None:

@@ -110,6 +110,11 @@ class Recipe:
         tokenizer.encode_special_tokens = split
         return tokenizer, tokenizer.encode_batch
 
+    def named_words(self) -> dict[str, str]:
+        """Return the text of each token that has a role, such as `bos_token`."""
+        named = ((name, token) for name, token in self._options.items() if name.endswith("_token"))
+        return {name: content(token) for name, token in named if isinstance(token, str | dict)}
+
     def added_words(self) -> frozenset[str]:
         """Return the text of every special or added token."""
         tokens = [*self._added_tokens(), *self._description.get("added_tokens", [])]

@@ -4,6 +4,7 @@ from typing import Any
 
 from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.results import Section, Table
+from measureformer.studies._approximation._planar import SIZES, TOKENS
 from measureformer.studies._approximation._task import FLOOR
 from measureformer.studies._approximation._trial import SPREADS, Settings
 
@@ -84,3 +85,28 @@ def _point_mass(runs: Runs) -> Section:
     )
     table = Table(["h", "error"], list(zip(SPREADS, errors, strict=True)))
     return Section("A point mass", text, table, figure)
+
+
+def in_the_plane(runs: Runs) -> Section:
+    """Show the planar maps' errors against the size of the context."""
+    figure, axes = panels(2, width=3.8, height=3.2, sharey=True)
+    rows = []
+    for ax, (target, found) in zip(axes, runs.items(), strict=True):
+        (model,) = found["transformers"]
+        ax.loglog(SIZES, model["total"], "o-", color=WITNESSED, label="transformer")
+        ax.axhline(model["approximation"], color=WITNESSED, ls=":", label="on the law itself")
+        ax.loglog(SIZES, model["plug_in"], color=REFERENCE, lw=1, label="exact map of the sample")
+        ax.loglog(SIZES, found["mlp"]["total"], "--", color=REFERENCE, label="no attention")
+        ax.set_xticks(SIZES, [f"{size:,}" for size in SIZES])
+        ax.set(title=target, xlabel="tokens in the context")
+        rows.append([target, *model["total"], model["approximation"], found["mlp"]["total"][-1]])
+    axes[0].set(ylabel="held-out W1")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    text = (
+        "Whitening gives a planar law mean 0 and covariance I. Recolouring is cross-attention: it "
+        "maps queries from another law by x ↦ m + Σ^½ x, with the context's mean and covariance. "
+        f"Both train on {TOKENS} tokens, with the Sinkhorn divergence as the loss. The error is "
+        "the exact W1 between the learned and the true images of the same held-out queries."
+    )
+    columns = ["target", *(f"N = {size:,}" for size in SIZES), "the law itself", "no attention"]
+    return Section("In the plane", text, Table(columns, rows), figure)

@@ -35,6 +35,7 @@ class Settings:
     tokens: int = 64  # in each training sample
     batch: int = 8
     rate: float = 0.01
+    planar: bool = True  # whether to train the maps in the plane too
 
 
 def run(
@@ -49,10 +50,10 @@ def run(
 
     fit = training.fit(
         jax.random.key(seed),
-        _model(np.random.default_rng([seed, 0]), width, settings.depth, attends),
+        near_identity(np.random.default_rng([seed, 0]), width, settings.depth, attends),
         _loss,
         batches,
-        optimizer=_optimizer(settings.steps, settings.rate),
+        optimizer=optimizer(settings.steps, settings.rate),
         steps=settings.steps,
         directory=directory,
         label=f"{target}, width {width}",
@@ -61,14 +62,16 @@ def run(
     return result | _evaluate(fit.model, target, settings, seed, width == settings.widths[-1])
 
 
-def _model(rng: np.random.Generator, width: int, depth: int, attends: bool) -> Transformer:
+def near_identity(
+    rng: np.random.Generator, width: int, depth: int, attends: bool, dim: int = 1
+) -> Transformer:
     """Return a network near the identity: the loss ignores order, and folds are hard to undo."""
 
     def linear(inputs: tuple[int, ...], outputs: tuple[int, ...], gain: float = 1.0) -> Linear:
         weight = gain * rng.normal(size=inputs + outputs) / np.sqrt(np.prod(inputs))
         return Linear(jnp.asarray(weight), jnp.asarray(gain * rng.normal(size=outputs) / 2))
 
-    lift = rng.normal(size=(1, width))
+    lift = rng.normal(size=(dim, width))
     lift *= np.sqrt(width / 2) / np.linalg.norm(lift)
     layers: list[Layer] = [Linear(jnp.asarray(lift), jnp.zeros(width))]
     heads = (2, max(1, width // 2))
@@ -79,11 +82,12 @@ def _model(rng: np.random.Generator, width: int, depth: int, attends: bool) -> T
         if attends:
             layers.append(Residual(Attention(query=query, key=key, value=value, out=out)))
         layers.append(Residual(mlp))
-    return Transformer(*layers, Linear(jnp.asarray(np.linalg.pinv(lift)), jnp.zeros(1)))
+    return Transformer(*layers, Linear(jnp.asarray(np.linalg.pinv(lift)), jnp.zeros(dim)))
 
 
 @functools.cache  # one optimizer object lets all targets share a compiled update
-def _optimizer(steps: int, rate: float) -> Any:
+def optimizer(steps: int, rate: float) -> Any:
+    """Return Adam with clipping, a warm-up and a cosine decay."""
     import optax
 
     schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 20, steps)

@@ -78,7 +78,25 @@ def claims(rows: list[Row]) -> list[Claim]:
         min(run["fit"] for row in tested for run in row["runs"]),
         low=0.95,
     )
-    return [fit, *(claim for row in tested for claim in _row_claims(row))]
+    covered = [row for row in rows if row["group"] == "grid" and row["encoding"] != "rotary"]
+    verdicts = [right for row in covered for *_, right in _directions(row) if right is not None]
+    table = Claim.check(
+        "wrong-predictions",
+        f"Of {len(verdicts)} combinations of task, encoding and direction, each comes out as the "
+        "paper's table says: the number that do not.",
+        verdicts.count(False),
+        source=f"{_PAPER}; the relative encoding is ours",
+        high=0 if verdicts else None,
+    )
+    return [fit, table, *(claim for row in tested for claim in _row_claims(row))]
+
+
+def _directions(row: Row) -> Iterator[tuple[float | None, bool, bool | None]]:
+    """Yield the score, the prediction and whether that is right, downward and then upward."""
+    for direction, score in (("downward", _worst_shorter(row)), ("upward", _next_length(row))):
+        predicted = row["predicted"][direction]
+        is_tested = row["fitted"] and score is not None
+        yield score, predicted, predicted == ((score or 0) >= _GENERALIZES) if is_tested else None
 
 
 def _row_claims(row: Row) -> Iterator[Claim]:
@@ -87,11 +105,14 @@ def _row_claims(row: Row) -> Iterator[Claim]:
     else:
         checks = _CLAIMS[row["name"], row["encoding"]]  # type: ignore[assignment]
     subject = f"{row['name'].capitalize()}, {row['encoding']} positions"
-    source = "ours" if row["encoding"] == "rotary" else _PAPER
+    source = {"absolute": _PAPER, "relative": f"ours, with the prediction of {_PAPER}"}
     for name, score, limits in checks:
         if row["fitted"]:
             statement = f"{subject}: {_SCORES[score]}."
-            yield Claim.check(name, statement, score(row), source=source, **limits)
+            if name == "relative-sum":
+                statement += " Its recipe was chosen with scores on longer sums in view."
+            who = source.get(row["encoding"], "ours")
+            yield Claim.check(name, statement, score(row), source=who, **limits)
         else:
             yield Claim.check(name, f"{subject}: not fitted, so no claim. Raise effort.", None)
 
@@ -142,11 +163,10 @@ def _fit(row: Row) -> str:
 
 def _prediction(row: Row) -> list[Any]:
     entries = [row["name"], row["encoding"], row["digits"], _fit(row)]
-    for direction, score in (("downward", _worst_shorter(row)), ("upward", _next_length(row))):
-        predicted = row["predicted"][direction]
+    for score, predicted, right in _directions(row):
         verdict = "generalizes" if predicted else "fails"
-        if row["fitted"] and score is not None:
-            verdict += ": right" if predicted == (score >= _GENERALIZES) else ": wrong"
+        if right is not None:
+            verdict += ": right" if right else ": wrong"
         entries += [None if score is None else _percent(score), verdict]
     return entries
 

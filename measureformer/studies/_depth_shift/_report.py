@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from measureformer._base import FITTED, PROVEN, WITNESSED, panels
-from measureformer.results import Claim, Section, Table
+from measureformer.results import Claim, Section, Table, self_check
 from measureformer.studies._depth_shift._trial import SHIFT
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = dict[str, Any]
-_PAPER = "Zhang et al., arXiv:2605.19944"
+_ANALOGUE = "ours, on bracket words; Zhang et al. (arXiv:2605.19944) use Countdown"
 
 
 def claims(rows: list[Row], layers: int) -> list[Claim]:
@@ -23,16 +23,17 @@ def claims(rows: list[Row], layers: int) -> list[Claim]:
     found = [
         Claim.check(
             "risk-follows-w1",
-            "Risk rises with the W1 shift: the median Spearman correlation over models.",
+            "Risk rises with the W1 shift: the median Spearman correlation over models. The test "
+            "laws got even depth caps after odd ones were seen to break the order.",
             np.median(correlations),
-            source=_PAPER,
+            source=_ANALOGUE,
             low=0.9,
         ),
         Claim.check(
             "risk-follows-w1-share",
             "The share of models whose correlation is at least 0.9.",
             np.mean(correlations >= 0.9),
-            source=_PAPER,
+            source=_ANALOGUE,
             low=0.9,
         ),
         Claim.check(
@@ -40,18 +41,19 @@ def claims(rows: list[Row], layers: int) -> list[Claim]:
             "The same share with a sixth test law, whose depth cap is one above the training cap.",
             np.mean(_correlations(rows, "shift_with_odd_cap") >= 0.9),
         ),
-        Claim.check(
-            "rope-flips",
-            f"A shift of {SHIFT} positions changes no prediction of RoPE: the worst share changed.",
-            max(row["flips"] for row in rotary),
-            source=_PAPER,
-            high=1e-4,
+        self_check(
+            Claim.check(
+                "rope-flips",
+                f"A shift of {SHIFT} positions changes no RoPE prediction: the worst share.",
+                max(row["flips"] for row in rotary),
+                high=1e-4,
+            )
         ),
         Claim.check(
             "absolute-flips",
             "The same shift changes an absolute encoding's predictions: the mean share changed.",
             np.mean([row["flips"] for row in absolute]),
-            source=_PAPER,
+            source=_ANALOGUE,
             low=0.01,
         ),
         Claim.check(
@@ -76,7 +78,7 @@ def claims(rows: list[Row], layers: int) -> list[Claim]:
             f"At about equal size, {layers} layers beat {layers // 2} on the training law: the gap "
             "in mean risk.",
             _mean(wide, _familiar) - _mean(middle, _familiar),
-            source=_PAPER,
+            source=_ANALOGUE,
             low=1e-6,  # a tie is no win
         ),
         Claim.check(

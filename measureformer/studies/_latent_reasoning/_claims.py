@@ -18,10 +18,13 @@ from measureformer.studies._latent_reasoning._plan import (
     NO_WINDOW,
     RECURRENT,
 )
+from measureformer.studies._latent_reasoning._recipe import Recipe
+from measureformer.tasks import GraphArithmetic
 
 Found = dict[str, Any]
 Check = tuple[str, str, Any, dict[str, Any]]  # the arguments of `Claim.check`
 _PAPER = "Altabaa et al., arXiv:2510.14095"
+_FITTED = 0.9  # the share of its own training law that a rival must solve, for a lead to count
 
 
 def claims(panels: dict[str, Found]) -> list[Claim]:
@@ -34,35 +37,45 @@ def claims(panels: dict[str, Found]) -> list[Claim]:
     return found
 
 
+def _source(recipe: Recipe) -> str:
+    """Cite the paper only for its own task and architecture."""
+    has_priors = recipe.window is not None or recipe.focus > 0 or recipe.slots_only
+    if has_priors or recipe.task != GraphArithmetic():
+        return f"ours, {'with our priors' if has_priors else 'on a smaller task'}, after {_PAPER}"
+    return _PAPER
+
+
 def _scores(panel: Found) -> Iterator[Check]:
     models, largest = panel["models"], panel["sizes"][-1]
     full = models[FULL]
-    nodes, best = full["recipe"].nodes, full["solved"][-1]
+    nodes, best, source = full["recipe"].nodes, full["solved"][-1], _source(full["recipe"])
     yield (
         f"solved-{nodes}",
         f"The full model fits: the share of {nodes}-node graphs solved.",
         full["fit"],
-        {"source": _PAPER, "low": 0.99},
+        {"source": source, "low": 0.99},
     )
     yield (
         f"solved-{largest}",
         f"It solves graphs of {largest} nodes, {largest / nodes:g} times its training size.",
         best,
-        {"source": _PAPER, "low": 0.9},
+        {"source": source, "low": 0.9},
     )
     yield (
         "repair",
         f"The share of wrong values in {largest}-node graphs that are right one step later.",
         full["mended"],
-        {"source": _PAPER, "low": 0.95},
+        {"source": source, "low": 0.95},
     )
     for rung in (FEED_FORWARD, RECURRENT):
         if rung in models:
+            fit = models[rung]["fit"]
             yield (
                 f"lead-over-{rung.replace(' ', '-')}",
-                f"Its lead over the {rung} rung, in share solved at {largest} nodes.",
+                f"Its lead over the {rung} rung, in share solved at {largest} nodes."
+                + f" That rung fits only {fit:.0%}, so there is no verdict." * (fit < _FITTED),
                 best - models[rung]["solved"][-1],
-                {"source": _PAPER, "low": 0.5},
+                {"source": source, "low": 0.5} if fit >= _FITTED else {},
             )
     for variant in (NO_WINDOW, NO_FOCUS, NO_PRIORS):
         if variant in models:
@@ -74,6 +87,7 @@ def _inside(panel: Found) -> Iterator[Check]:
     if "heads" not in panel:
         return
     recipe = panel["models"][panel["inside"]]["recipe"]
+    source = _source(recipe)
     roles = ("heads-copy-names", "first", "name"), ("heads-fetch-values", "second", "value")
     for (name, block, label), found in zip(roles, panel["heads"], strict=True):
         given = label == "name" and recipe.focus > 0
@@ -82,13 +96,27 @@ def _inside(panel: Found) -> Iterator[Check]:
             f"A {block}-block head carries each operand's {label}: the share of its variance "
             "explained, for the worst operand." + " The focus prior starts it so." * given,
             np.max(found["explained"], axis=1).min(),
-            {} if given else {"source": _PAPER, "low": ROLE},
+            {} if given else {"source": source, "low": ROLE},
         )
         yield (
             f"{name}-ablated",
             "Without those heads, nodes that have the operand fail: the least drop in accuracy.",
             np.min(np.subtract(found["intact"], found["ablated"])),
-            {"source": _PAPER, "low": 0.5},
+            {"source": source, "low": 0.5},
+        )
+    if found := panel.get("at_operands"):
+        yield (
+            "operands-fetch-values",
+            "A first-block head fetches each operand's value to the operand's own token: the share "
+            "of its variance explained, for the worst operand.",
+            np.max(found["explained"], axis=1).min(),
+            {},
+        )
+        yield (
+            "operands-fetch-values-ablated",
+            "Without those heads, nodes that have the operand fail: the least drop in accuracy.",
+            np.min(np.subtract(found["intact"], found["ablated"])),
+            {},
         )
     share, control = panel["fourier"]["share"], panel["fourier"]["control"]
     yield (
@@ -97,7 +125,7 @@ def _inside(panel: Found) -> Iterator[Check]:
         "multiple of that of random tables of the sum.",
         share / control,
         # A small modulus has too few frequencies to tell waves from tables.
-        {"source": _PAPER, "low": 1.25} if recipe.task.modulus > 10 else {},
+        {"source": source, "low": 1.25} if recipe.task.modulus > 10 else {},
     )
 
 

@@ -11,7 +11,6 @@ from measureformer import reasoning
 from measureformer._base import generator
 from measureformer.core import Layer, Linear, Residual, Transformer
 from measureformer.studies._latent_reasoning._recipe import Recipe
-from measureformer.tasks import Graphs
 
 # A head has a role if one operand explains at least this share of the variance that it writes.
 ROLE = 0.5
@@ -26,39 +25,59 @@ def heads(
     Operands are counted back from the `=`. The result has one entry for the first block, tested
     on names, and one for the second, tested on values.
     """
-    rng, task = generator(key), recipe.task
-    graphs = task.sample(rng, count, nodes=recipe.nodes)
-    state = rng.integers(task.modulus, size=graphs.names.shape)
-    operands = np.sum(graphs.parents >= 0, axis=-1)
-    has = [operands > back for back in range(task.operands)]
-    rows, nodes = np.indices(state.shape)
-    parents = [graphs.parents[rows, nodes, operands - 1 - back] for back in range(task.operands)]
+    trial = _Trial(key, model, recipe, count)
+    slots = [trial.graphs.slots] * recipe.task.operands
+    return [trial.carriers(0, trial.graphs.names, slots), trial.carriers(1, trial.state, slots)]
 
-    def right(model: reasoning.Reasoner) -> np.ndarray:
-        return reasoning.solve(model, graphs, steps=1, start=state).state == graphs.step(state)
 
-    intact, found = right(model), []
-    for block, labels in enumerate((graphs.names, state)):
-        outputs = _head_outputs(model, block, graphs, state)
-        out = np.asarray(_layers(model, block, 0)[1].out.weight)
-        written = np.einsum("cnhe,hed->hcnd", outputs, out, optimize=True)
-        explained = np.array(
-            [
-                [explained_share(head[mask], labels[rows, parent][mask]) for head in written]
-                for mask, parent in zip(has, parents, strict=True)
-            ]
-        )
-        means = outputs.mean(axis=(0, 1))
-        ablated = [right(ablate(model, block, shares >= ROLE, means)) for shares in explained]
-        found.append(
-            {
-                "explained": explained,
-                "intact": [intact[mask].mean() for mask in has],
-                "ablated": [hits[mask].mean() for hits, mask in zip(ablated, has, strict=True)],
-                "others": [hits[~mask].mean() for hits, mask in zip(ablated, has, strict=True)],
-            }
-        )
-    return found
+def at_operands(
+    key: jax.Array, model: reasoning.Reasoner, recipe: Recipe, *, count: int
+) -> dict[str, Any]:
+    """As `heads`, for first-block heads that fetch each operand's value to its own token."""
+    trial = _Trial(key, model, recipe, count)
+    slots = trial.graphs.slots
+    # An equation ends in "a + b = c", so its operands stand at every other token before the slot.
+    places = [np.where(has, slots - 2 * (back + 1), slots) for back, has in enumerate(trial.has)]
+    return trial.carriers(0, trial.state, places)
+
+
+class _Trial:
+    """Graphs in random states, on which a model takes one step."""
+
+    def __init__(
+        self, key: jax.Array, model: reasoning.Reasoner, recipe: Recipe, count: int
+    ) -> None:
+        rng, task = generator(key), recipe.task
+        self.model, self.graphs = model, task.sample(rng, count, nodes=recipe.nodes)
+        self.state = rng.integers(task.modulus, size=self.graphs.names.shape)
+        operands = np.sum(self.graphs.parents >= 0, axis=-1)
+        self.has = [operands > back for back in range(task.operands)]
+        self._rows, nodes = np.indices(self.state.shape)
+        self._parents = [
+            self.graphs.parents[self._rows, nodes, operands - 1 - back]
+            for back in range(task.operands)
+        ]
+        self._tokens = self.graphs.tokens.copy()
+        self._tokens[self._rows, self.graphs.slots, -1] = self.state
+        self._intact = self._right(model)
+
+    def _right(self, model: reasoning.Reasoner) -> np.ndarray:
+        after = reasoning.solve(model, self.graphs, steps=1, start=self.state).state
+        return after == self.graphs.step(self.state)
+
+    def carriers(self, block: int, labels: np.ndarray, places: list[np.ndarray]) -> dict[str, Any]:
+        """Find and ablate the heads that write each operand's label at that operand's places."""
+        out = np.asarray(_layers(self.model, block, 0)[1].out.weight)
+        rows = []
+        for has, parent, place in zip(self.has, self._parents, places, strict=True):
+            outputs = _head_outputs(self.model, block, self._tokens, place)
+            written = np.einsum("nhe,hed->hnd", outputs[has], out, optimize=True)
+            label = labels[self._rows, parent][has]
+            shares = np.array([explained_share(head, label) for head in written])
+            hits = self._right(ablate(self.model, block, shares >= ROLE, outputs.mean(axis=(0, 1))))
+            rows.append((shares, self._intact[has].mean(), hits[has].mean(), hits[~has].mean()))
+        names = "explained", "intact", "ablated", "others"
+        return dict(zip(names, map(np.array, zip(*rows, strict=True)), strict=True))
 
 
 def fourier(
@@ -79,7 +98,7 @@ def fourier(
     block = len(model.body) - 2
     attend, (norm, mlp) = Residual(*_layers(model, block, 0)), _layers(model, block, 1)
     neurons = Transformer(attend, norm, mlp.replace(down=Linear(jnp.eye(len(mlp.down.weight)))))
-    active = _read(model, block, neurons, graphs, graphs.states[:, 1])[:, -1]
+    active = _read(model, block, neurons, graphs.tokens, graphs.slots, graphs.states[:, 1])[:, -1]
     # Each neuron counts by how much it writes.
     grid = active.reshape(repeats, p, p, -1).mean(axis=0) * np.linalg.norm(mlp.down.weight, axis=1)
     tables = rng.normal(size=(p, 1024))[np.indices((p, p)).sum(axis=0) % p]
@@ -136,21 +155,22 @@ def _layers(model: Any, block: int, half: int) -> tuple[Any, Any]:
 
 
 def _head_outputs(
-    model: reasoning.Reasoner, block: int, graphs: Graphs, state: np.ndarray
+    model: reasoning.Reasoner, block: int, tokens: np.ndarray, places: np.ndarray
 ) -> np.ndarray:
     norm, attention = _layers(model, block, 0)
     count, size, _ = attention.out.weight.shape
     apart = attention.replace(out=Linear(jnp.eye(count * size).reshape(count, size, -1)))
-    outputs = _read(model, block, Transformer(norm, apart), graphs, state)
-    return outputs.reshape(*state.shape, count, size)
+    state = np.take_along_axis(tokens[..., -1], places, axis=1)
+    outputs = _read(model, block, Transformer(norm, apart), tokens, places, state)
+    return outputs.reshape(*places.shape, count, size)
 
 
 def _read(
-    model: reasoning.Reasoner, block: int, reader: Layer, graphs: Graphs, state: np.ndarray
+    model: reasoning.Reasoner, block: int, reader: Layer, *problems: np.ndarray
 ) -> np.ndarray:
-    """Return what `reader` gives at the slots when it takes the place of a block."""
+    """Return what `reader` gives in the place of a block, for tokens, slots and their states."""
     cut = model.replace(body=Transformer(*model.body[:block], reader, Transformer()))
-    return np.asarray(_hidden(cut, graphs.tokens, graphs.slots, state))
+    return np.asarray(_hidden(cut, *problems))
 
 
 @jax.jit

@@ -83,9 +83,12 @@ def _scores(name: str, panel: Found) -> Section:
 
 def _ablations(inside: dict[str, Found]) -> Table:
     rows = [
-        [name, block + 1, operand + 1, np.flatnonzero(np.array(shares) >= ROLE).tolist(), *scores]
+        [name, block, operand + 1, np.flatnonzero(np.array(shares) >= ROLE).tolist(), *scores]
         for name, panel in inside.items()
-        for block, found in enumerate(panel["heads"])
+        for block, found in zip(
+            (1, 2, "1, at the operand"), [*panel["heads"], panel.get("at_operands")], strict=True
+        )
+        if found
         for operand, (shares, *scores) in enumerate(
             zip(
                 found["explained"],

@@ -59,6 +59,8 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
     two = replace(recipe(GraphArithmetic(operands=2), 32, 5000, 12, 128), zeros=(0.7, 0.15, 0.3))
     three = replace(recipe(GraphArithmetic(), 32, 14000, 12, 144), zeros=(0.8, 0.1, 0.5))
     three = replace(three, hidden=4 * three.dim)
+    published = replace(_without_priors(three), updates=max(1, round(effort * 20_000)))
+    published = replace(published, zeros=(0.8, 0.1, 0.45), warm_up=(0.6, 12, 32), plain_seeds=True)
     paper = replace(recipe(GraphArithmetic(), 32, 156_000, 32, 256), heads=16, reach=64)
     paper = replace(_without_priors(paper), optimizer="adamw", zeros=NO_ZEROS)
     paper_chain = replace(_plain_chain(paper), layers=8, dim=dim or 512, hidden=4 * (dim or 512))
@@ -82,6 +84,7 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
         "default": [default],
         "full": [
             replace(default, follow_errors=False),
+            Panel("no priors, mod 23", {FULL: published}, many, 200, seeds=3, follow_errors=False),
             Panel(
                 "mod 23",
                 {FULL: two, NO_FOCUS: _unfocused(two)},

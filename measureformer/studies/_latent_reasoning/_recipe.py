@@ -28,6 +28,10 @@ class Recipe:
     optimizer: Literal["muon", "adamw"] = "muon"
     # The share of leaves set to 0, which starts to fall and ends at these shares of the run.
     zeros: tuple[float, float, float] = (0.8, 0.2, 0.4)
+    # The share of the run that starts it on smaller graphs, their nodes, and their batch.
+    warm_up: tuple[float, int, int] | None = None
+    # Whether repeat r has the plain seed `seed + r`, as the model that the manual ships has.
+    plain_seeds: bool = False
 
     dim: int
     layers: int
@@ -56,9 +60,10 @@ class Recipe:
         """Return the batch of one update."""
         most, start, end = self.zeros
         zeros = float(np.interp(update / self.updates, [start, end], [most, 0]))
-        graphs = self.task.sample(
-            key, self.batch, nodes=self.nodes, max_depth=MAX_DEPTH, zeros=zeros
-        )
+        nodes, batch = self.nodes, self.batch
+        if self.warm_up is not None and update < self.warm_up[0] * self.updates:
+            _, nodes, batch = self.warm_up
+        graphs = self.task.sample(key, batch, nodes=nodes, max_depth=MAX_DEPTH, zeros=zeros)
         return self.pose(graphs)
 
     def init(self, key: jax.Array) -> reasoning.Reasoner:
@@ -138,6 +143,8 @@ class Run:
 
     @property
     def _keys(self) -> jax.Array:
+        if self.recipe.plain_seeds:
+            return jax.random.split(jax.random.key(self.seed + self.repeat), 3)
         return jax.random.split(jax.random.fold_in(jax.random.key(self.seed), self.repeat), 3)
 
 

@@ -8,7 +8,7 @@ from measureformer._base import require_positive, require_seed, require_sizes, t
 from measureformer.results import Report
 from measureformer.studies._latent_reasoning._claims import claims
 from measureformer.studies._latent_reasoning._errors import errors
-from measureformer.studies._latent_reasoning._inside import fourier, heads
+from measureformer.studies._latent_reasoning._inside import at_operands, fourier, heads
 from measureformer.studies._latent_reasoning._page import sections
 from measureformer.studies._latent_reasoning._plan import FULL, Panel, plan
 from measureformer.studies._latent_reasoning._recipe import Run
@@ -29,9 +29,9 @@ def latent_reasoning(
 
     Args:
         scale: "smoke" trains one tiny model. "default" trains the full model and the feed-forward
-            rung on 8 nodes modulo 7. "full" adds the modulus 23 at up to 128 nodes, all six rungs,
-            and models without our priors. "paper" is the paper's own configuration, which needs an
-            accelerator.
+            rung on 8 nodes modulo 7. "full" adds the paper's task and architecture at up to 128
+            nodes, all six rungs, and what our priors are worth. "paper" is the paper's own
+            configuration, which needs an accelerator.
         seed: Decides the weights and the data.
         directory: Keeps the trained models and their scores, so that a killed run resumes.
         dim: The width of every model; each task has its own by default.
@@ -72,6 +72,8 @@ def _panel(store: Store, panel: Panel, seed: int) -> dict[str, Any]:
         if name == panel.look_inside:
             found["inside"] = name
             found["heads"] = runs[0].measure(heads, count=panel.graphs)
+            if not recipe.slots_only:
+                found["at_operands"] = runs[0].measure(at_operands, count=panel.graphs)
             found["fourier"] = runs[0].measure(fourier, repeats=4)
         found["models"][name] = row
     return found

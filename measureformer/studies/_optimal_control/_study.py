@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from measureformer._base import require_seed, track
-from measureformer.results import Claim, Report, guarantee
+from measureformer.results import Claim, Report, guarantee, self_check
 from measureformer.studies._optimal_control import _search as search
 from measureformer.studies._optimal_control import _training as training
 from measureformer.studies._optimal_control._sections import sections
@@ -157,11 +157,13 @@ def _claims(results: dict[str, Any]) -> list[Claim]:
             source="arXiv:2603.09571",
             high=1e-9,
         ),
-        Claim.check(
-            "nested-rise",
-            "Training error never rises along nested action sets, beyond float32 rounding.",
-            np.diff(errors).max(),
-            high=1e-6,
+        self_check(
+            Claim.check(
+                "nested-rise",
+                "Training error never rises along nested action sets, beyond float32 rounding.",
+                np.diff(errors).max(),
+                high=1e-6,
+            )
         ),
         Claim.check(
             "training-error",
