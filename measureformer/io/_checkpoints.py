@@ -29,8 +29,8 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     Args:
         path: The file. Missing folders are made.
         model: Any composition of the library's layers, and of your own that have a tag, as in
-            `class Centre(mf.Layer, tag="centre")`. A `TokenModel`, a `Reasoner` or a `Measure`
-            can be saved too.
+            `class Centre(mf.Layer, tag="centre")`. A `TokenModel`, a `Reasoner`, a `Measure` or
+            a `decoding.Cache` can be saved too.
 
     Raises:
         TypeError: Names a part that cannot be stored, such as a function or an untagged layer.

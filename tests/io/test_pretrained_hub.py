@@ -52,3 +52,11 @@ def test_pieces_join_into_the_text():
     text = "Heavy tails\nbreak 兔 proofs."
     pieces = tokenize(MODELS["distilgpt2"]["name"], text).pieces()
     assert "".join(piece for piece in pieces if piece != "…") == text
+
+
+def test_greedy_text_is_that_of_transformers():
+    name = "distilbert/distilgpt2"
+    model, tokens = mf.from_pretrained(name), tokenize(name, "The keeper counted the ships")
+    new = mf.decoding.generate(jax.random.key(0), model, tokens.ids, steps=12)
+    assert model.end_ids == (50256,)
+    assert tokens.decode(new) == ", and the captain counted the ships.\n\n\n\n"  # transformers 5.2

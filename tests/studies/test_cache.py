@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -95,7 +97,7 @@ def test_a_claim_fails_on_its_worst_model():
 
 
 @pytest.mark.hub
-@pytest.mark.full_xla
+@pytest.mark.skipif(not os.environ.get("ALL_EXAMPLES"), reason="set ALL_EXAMPLES=1")
 def test_the_smoke_scale_runs_and_resumes(tmp_path):
     first, again = (mf.studies.cache(scale="smoke", directory=tmp_path) for _ in range(2))
     assert first.results == again.results

@@ -101,7 +101,7 @@ def _evaluate(model: Transformer, target: str, laws: int, seed: int) -> dict[str
     def w1(first: Any, second: Any) -> float:
         return float(transport.w1(Measure(first), Measure(second), method="exact").value)
 
-    rng, errors = np.random.default_rng([seed, 5]), []
+    rng, errors = np.random.default_rng([seed, 5]), list[dict[str, Any]]()
     for _ in range(laws):
         law = Law.draw(rng)
         queries = (law if target == "whiten" else Law.draw(rng)).sample(rng, _QUERIES)
