@@ -27,8 +27,10 @@ def run(quick: bool) -> Iterator[Row]:
         differing = None if expected is None else lambda new, old=expected: np.mean(new != old)
         ours = Contender(functools.partial(write, ids[:n]), differing, tolerance=0)
         contenders = {"measureformer": ours, "transformers": peer}
-        yield race(f"{STEPS} greedy tokens after {n:,}", contenders, targets={"transformers": 1})
-    for n in () if quick else (512, 1024, 2048, 4096):
+        yield race(
+            f"{STEPS} greedy tokens after {n:,}", contenders, rounds=3, targets={"transformers": 1}
+        )
+    for n in () if quick else (512, 4096):
         whole = decoding.prefill(model, ids[:n])
         shrink = functools.partial(decoding.compress, key, model, whole, ratio=1 / 8)
         small = shrink()  # which compiles it

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from measureformer import _base
 from measureformer.kernels._problem import (
     Problem,
     ScoreBias,
     bias_keys,
     broadcast_bias,
     centred_keys,
+    is_ordinary,
     order,
     prepare,
     rescaling_values,
@@ -20,6 +22,7 @@ from measureformer.kernels._problem import (
 from measureformer.kernels._scores import differentiable_sum, divisor, highest
 
 _BLOCK = 2**22  # scores held at a time
+_MANY = 256  # keys, from which one query takes less time than copying them does
 
 
 def in_blocks(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
@@ -41,7 +44,9 @@ def in_blocks(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
     """Attention through an [h, m, n] array of scores."""
     if score_bias is None:
-        return _dense(problem, None)
+        is_step = len(problem.q) == 1 and len(problem.k) >= _MANY and problem.log_weights is None
+        # On an accelerator, its branch would make the host wait.
+        return _one_query(problem) if is_step and _base.platform() == "cpu" else _dense(problem, None)
     # Called outside the compiled function, it may close over anything.
     p = prepare(problem)
     bias = score_bias(p.q, bias_keys(p), p.q_positions, p.k_positions)
@@ -56,7 +61,32 @@ def _dense(problem: Problem, bias: Array | None) -> Array:
     # Heads go first by hand: the layouts that XLA would choose make the products twice as slow.
     q = jnp.moveaxis((p.scale * p.q).reshape(m, groups, heads // groups, d), 0, 2)
     k, v = centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1)
-    products = jnp.einsum("grmd,gnd->grmn", q, k)
+    mass, total = _softmax(p, jnp.einsum("grmd,gnd->grmn", q, k), bias)
+    out = jnp.einsum("grmn,gne->grme", mass, v) / total
+    return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)
+
+
+@jax.jit
+def _one_query(problem: Problem) -> Array:
+    """A step of generation. Ordinary keys and values are read where they lie, and never copied."""
+
+    def in_place() -> Array:
+        p = prepare(problem)
+        (_, heads, d), (n, groups, e) = p.q.shape, p.v.shape
+        # One product serves all key heads, as a query is 0 beside those that it does not read.
+        is_own = jnp.eye(groups, dtype=bool)[:, None, :, None]
+        q = jnp.where(is_own, (p.scale * p.q).reshape(groups, -1, 1, d), 0).reshape(heads, -1)
+        products = lax.optimization_barrier(p.k.reshape(n, -1) @ lax.optimization_barrier(q.T))
+        mass, total = _softmax(p, products.T.reshape(groups, -1, 1, n), None)
+        sums = (mass.reshape(heads, n) @ p.v.reshape(n, -1)).reshape(groups, -1, groups, e)
+        out = jnp.where(is_own, sums, 0).sum(axis=2, keepdims=True) / total
+        return out.reshape(1, heads, e).astype(problem.dtype)
+
+    return lax.cond(is_ordinary(prepare(problem)), in_place, lambda: _dense(problem, None))
+
+
+def _softmax(p: Problem, products: Array, bias: Array | None) -> tuple[Array, Array]:
+    """Each key's mass and each query's total, for products [g, h / g, m, n]."""
     log_weights = jnp.broadcast_to(p.log_weights[:, None, None, :], products.shape)
     bias = None if bias is None else bias.reshape(products.shape)
     scores = differentiable_sum(products, log_weights, bias)
@@ -66,5 +96,4 @@ def _dense(problem: Problem, bias: Array | None) -> Array:
     over_keys = functools.partial(jnp.max, axis=-1, keepdims=True)
     top = highest(lax.stop_gradient(scores), over_keys)
     mass = jnp.exp(scores.below(top))
-    out = jnp.einsum("grmn,gne->grme", mass, v) / divisor(mass.sum(axis=-1, keepdims=True), top)
-    return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)
+    return mass, divisor(mass.sum(axis=-1, keepdims=True), top)

@@ -250,14 +250,25 @@ def rescaling_values(backend: Callable[..., Array]) -> Callable[..., Array]:
         if problem.dtype == jnp.float16:
             # Its whole range lies well inside that of the float32 sums.
             return backend(problem, *arguments)
-        size = jnp.abs(jax.lax.stop_gradient(prepare(problem).v)).max(axis=0, keepdims=True)
-        step = 2.0 ** (jnp.finfo(size.dtype).maxexp // 4)
-        is_huge, is_tiny = size > step**3, (size > 0) & (size < step**-2)
-        unit = jnp.where(is_huge, step, jnp.where(is_tiny, 1 / step, 1)).astype(problem.dtype)
+        unit = _unit(prepare(problem).v).astype(problem.dtype)
         out = backend(dataclasses.replace(problem, v=problem.v / unit), *arguments)
         return out * jnp.repeat(unit, out.shape[1] // unit.shape[1], axis=1)
 
     return rescaled
+
+
+def _unit(v: Array) -> Array:
+    """A power of two for each coordinate of the values, which is 1 unless they are extreme."""
+    size = jnp.abs(jax.lax.stop_gradient(v)).max(axis=0, keepdims=True)
+    step = 2.0 ** (jnp.finfo(size.dtype).maxexp // 4)
+    is_huge, is_tiny = size > step**3, (size > 0) & (size < step**-2)
+    return jnp.where(is_huge, step, jnp.where(is_tiny, 1 / step, 1))
+
+
+def is_ordinary(problem: Problem) -> Array:
+    """Whether a prepared problem without padding surely needs neither centring nor rescaling."""
+    few = problem.k[:16]  # Keys can all lie far off only if these do.
+    return (_centred(few, jnp.ones_like(few, bool)) == few).all() & (_unit(problem.v) == 1).all()
 
 
 def relative(log_weights: Array) -> Array:

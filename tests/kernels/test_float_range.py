@@ -300,3 +300,20 @@ def test_new_values_scales_and_positions_are_not_traced_again(backend):
         primals, positions = arrays(seed, 9, 9), np.roll(np.arange(9), seed)
         wanted = attention(*primals, scale=scale, causal=True, k_positions=positions)
         assert_close(run(primals, scale, positions), wanted, 1e-5)
+
+
+@pytest.mark.parametrize(("offset", "size"), [(0, 1), (2.0**17, 1), (0, 1e38), (0, 1e-37)])
+def test_one_query_on_many_keys(offset, size):
+    rng = np.random.default_rng(0)
+    q, k = np.float32(rng.normal(size=(1, 4, 3))), np.float32(rng.normal(size=(300, 2, 3)) + offset)
+    v = np.float32(size * rng.uniform(1, 3, (300, 2, 5)))
+    scores = np.einsum("hd,nhd->hn", q[0], np.float64(k[:201]).repeat(2, axis=1)) / np.sqrt(3)
+    shares = softmax(scores, axis=1)
+    expected = np.einsum("hn,nhe->he", shares, np.float64(v[:201]).repeat(2, axis=1))
+
+    def first(v):
+        return attend(q, k, v, causal=True, q_positions=np.array([200]))[0]
+
+    np.testing.assert_allclose(first(v), expected, rtol=2e-6)
+    slope = jax.grad(lambda v: first(v)[3, 0])(v)
+    np.testing.assert_allclose(slope[:201, 1, 0], shares[3], rtol=1e-5)

@@ -16,20 +16,18 @@ from measureformer.studies._store import Directory, Scale, Store, at_scale
 
 _SCALES = {
     "smoke": Settings(
-        widths=(2, 8),
-        steps=150,
-        sizes=(8, 64),
-        grid=64,
-        held_out=16,
-        depth=1,
-        tokens=16,
-        planar=False,
+        widths=(2, 8), steps=150, sizes=(8, 64), grid=64, held_out=16, depth=1, tokens=16
     ),
     "default": Settings(
         widths=(2, 4, 16), steps=2000, sizes=(8, 32, 128, 512), grid=512, held_out=128
     ),
     "full": Settings(
-        widths=(2, 4, 8, 16), steps=2000, sizes=(16, 64, 256, 1024), grid=1024, held_out=128
+        widths=(2, 4, 8, 16),
+        steps=2000,
+        sizes=(16, 64, 256, 1024),
+        grid=1024,
+        held_out=128,
+        planar=True,
     ),
 }
 _THEOREM = "Cole, Nelsen and Furuya, Theorem 3.11"
@@ -51,8 +49,8 @@ def approximation(
     cross-attention map with `sinkhorn`, and tests them on up to 100 times the training tokens.
 
     Args:
-        scale: "smoke" runs in seconds, with too little training for the claims and none in the
-            plane; "full" gives the figures in the docs.
+        scale: "smoke" runs in seconds, with too little training for the claims. "full" adds the
+            maps in the plane, and gives the figures in the docs.
         seed: The source of all randomness; not negative.
         directory: Where to keep checkpoints and finished models' results, so that a run resumes.
     """

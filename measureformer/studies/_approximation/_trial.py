@@ -35,7 +35,7 @@ class Settings:
     tokens: int = 64  # in each training sample
     batch: int = 8
     rate: float = 0.01
-    planar: bool = True  # whether to train the maps in the plane too
+    planar: bool = False  # whether to train the maps in the plane too
 
 
 def run(

@@ -111,7 +111,7 @@ def sections(prompts: Prompts) -> list[Section]:
 
 def _curves(prompts: Prompts) -> "Figure":
     models, factors = _by_model(prompts), _listed(prompts, "factor")
-    figure, axes = panels(2 * len(models))
+    figure, axes = panels(2, len(models))
     for (model, texts), kl, recall in zip(models.items(), axes[::2], axes[1::2], strict=True):
         for ax, score in (kl, "kl"), (recall, "recall"):
             for method in _listed(prompts, "method"):
