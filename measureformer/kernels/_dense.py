@@ -44,9 +44,7 @@ def in_blocks(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
     """Attention through an [h, m, n] array of scores."""
     if score_bias is None:
-        is_step = len(problem.q) == 1 and len(problem.k) >= _MANY and problem.log_weights is None
-        # On an accelerator, its branch would make the host wait.
-        return _one_query(problem) if is_step and _base.platform() == "cpu" else _dense(problem, None)
+        return _one_query(problem) if _is_step(problem) else _dense(problem, None)
     # Called outside the compiled function, it may close over anything.
     p = prepare(problem)
     bias = score_bias(p.q, bias_keys(p), p.q_positions, p.k_positions)
@@ -64,6 +62,11 @@ def _dense(problem: Problem, bias: Array | None) -> Array:
     mass, total = _softmax(p, jnp.einsum("grmd,gnd->grmn", q, k), bias)
     out = jnp.einsum("grmn,gne->grme", mass, v) / total
     return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)
+
+
+def _is_step(problem: Problem) -> bool:
+    is_shaped = len(problem.q) == 1 and len(problem.k) >= _MANY and problem.log_weights is None
+    return is_shaped and _base.platform() == "cpu"  # An accelerator would stall at its branch.
 
 
 @jax.jit
