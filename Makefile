@@ -5,7 +5,7 @@ NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 PYTEST := pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: probe test test-studies test-hub test-manual test-devices test-gpus test-tpus \
+.PHONY: probe test test-studies test-hub test-slow test-manual test-devices test-gpus test-tpus \
   test-versions test-oldest test-newest lint docs bench
 
 probe: .venv/.has-hub .venv/.has-files
@@ -16,13 +16,16 @@ test test-studies test-oldest test-newest: export OPENBLAS_NUM_THREADS = 1
 
 test: .venv/.has-dev
 	$(BIN)/$(PYTEST) --ignore tests/studies --ignore tests/devices \
-	  -m "not hub and not gpu$(if $(FULL_XLA),, and not full_xla)" $(ARGS)
+	  -m "not hub and not gpu and not slow$(if $(FULL_XLA),, and not full_xla)" $(ARGS)
 
 test-studies: .venv/.has-dev
 	$(BIN)/pytest tests/studies $(ARGS)
 
 test-hub: .venv/.has-dev
-	$(BIN)/pytest -m hub $(ARGS)
+	$(BIN)/pytest -m "hub and not slow" $(ARGS)
+
+test-slow: .venv/.has-dev
+	FULL_XLA=1 $(BIN)/$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-manual: .venv/.has-dev
 	ALL_EXAMPLES=1 $(BIN)/pytest tests/test_manual.py $(ARGS)

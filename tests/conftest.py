@@ -18,9 +18,10 @@ jax.config.update("jax_enable_compilation_cache", False)
 # The tests are tiny, so compiling takes most of their time. FULL_XLA=1 compiles as users do.
 if not os.environ.get("FULL_XLA"):
     jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version_info__ < (0, 11):
-        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
+if jax.__version_info__ < (0, 11):
+    flags = "--xla_cpu_parallel_codegen_split_count=1"  # each worker has one core
+    flags += "" if os.environ.get("FULL_XLA") else " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 
 # Tracing makes millions of long-lived objects, which each collection would walk again.
 gc.set_threshold(100_000, 20, 100)

@@ -98,6 +98,7 @@ def test_a_wrong_output_is_caught(run):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_gpt2_tutorial_finds_the_layer_and_token_that_it_names(run):
     names = run([block for block in examples(GPT2) if block[0] != "sh"])
     ratios = [witness.ratio for witness in names["scan"]]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
 from measureformer.core import Measure
@@ -150,6 +149,8 @@ def _merged(target: Target, cells: Array, capacity: int) -> Head:
 
 def _refined(target: Target, atoms: Head, steps: int) -> Head:
     """Descend the loss, in coordinates where the queries are centred and white."""
+    import optax
+
     mean = _flat(target.queries).vectors.mean(axis=0)
     is_real = target.tokens.log_weights[1:, None] > -jnp.inf
     spread = jnp.std(target.tokens.values[1:], axis=0, where=is_real).mean()
@@ -166,7 +167,7 @@ def _refined(target: Target, atoms: Head, steps: int) -> Head:
 
     adam = optax.adam(lambda step: 1 - step / steps, b2=0.99, eps=1e-12)
 
-    def descend(step: Array, state: tuple[Head, optax.OptState]) -> tuple[Head, optax.OptState]:
+    def descend(step: Array, state: tuple[Head, Any]) -> tuple[Head, Any]:
         move, moments = state
         first = step * _BATCH % len(target.outputs)
         queries, outputs = jax.tree.map(

@@ -32,7 +32,11 @@ def safe_margin(model, mu, _):
 
 @pytest.mark.parametrize(
     ("bound", "draw"),
-    [(local, paper), (distance, lambda rng: llama(rng, 1.0)), (safe_margin, paper)],
+    [
+        pytest.param(local, paper, marks=pytest.mark.slow),
+        (distance, lambda rng: llama(rng, 1.0)),
+        pytest.param(safe_margin, paper, marks=pytest.mark.slow),
+    ],
 )
 def test_a_traced_bound_and_its_gradient_are_the_eager_ones(bound, draw):
     rng = np.random.default_rng(0)

@@ -96,6 +96,7 @@ def test_policy_gives_the_weights_in_closed_loop_and_answers_for_new_states(x64)
         plan.policy(3, state)
 
 
+@pytest.mark.slow
 def test_error_falls_along_nested_actions_at_the_published_size():
     errors = []
     for seed in range(20):

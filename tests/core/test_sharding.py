@@ -41,6 +41,7 @@ def test_four_devices():
     assert measured["memory"] < 0.6
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

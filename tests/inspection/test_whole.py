@@ -69,6 +69,7 @@ def test_a_stable_classifiers_report_has_its_global_constant_and_its_margins_in_
     assert 0.299 < in_w1["certified_margin"] <= in_w1["flip_margin"] < 0.302
 
 
+@pytest.mark.slow
 def test_cross_attention_is_probed_on_both_sides(monkeypatch):
     monkeypatch.setattr("measureformer.inspection._tokens._FEW_WEIGHTS", 0)
     rng = np.random.default_rng(0)

@@ -48,6 +48,7 @@ def test_the_interpolant_is_accurate(d):
     assert_close(chebyshev(q, k, v, log_weights, scale=1.0), expected, 2e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_with_grouped_heads():
     q, k, v, log_weights = arrays(0, N // 3, N, heads=4, groups=2, d=2, padding=5)
     assert choice(q * 0.4, k, v, log_weights[:1]) == 0
@@ -95,6 +96,7 @@ def test_no_mass_gives_zero():
     assert not chebyshev(q, k, v, log_weights - np.inf, scale=1.0).any()
 
 
+@pytest.mark.slow
 def test_float64_and_second_derivatives_at_coincident_queries(x64):
     q, k, v, log_weights = line(100, "float64")
     q = np.full_like(q, 0.5)

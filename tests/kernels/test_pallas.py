@@ -56,7 +56,7 @@ def on_interpreted_hopper(monkeypatch):
     ("dtype", "mask", "m", "n", "offset"),
     [
         pytest.param(jnp.float32, Mask(causal=True), 70, 100, 0, marks=pytest.mark.gpu),
-        (jnp.bfloat16, Mask(window=300), 150, 390, 100),
+        pytest.param(jnp.bfloat16, Mask(window=300), 150, 390, 100, marks=pytest.mark.slow),
         (jnp.bfloat16, Mask(), 20, 30, 1e7),
     ],
     ids=["three pieces", "edges, interiors and refills", "too large to round"],
