@@ -53,14 +53,14 @@ class Reader:
     def __init__(self, model: TokenModel, cache: Cache | None, room: int) -> None:
         self._model, self._cache = model, cache
         self._length = 0 if cache is None else len(cache.ids)
-        layers = _model.attentions(model)
-        dtype = jnp.result_type(*jax.tree.leaves((model.embed, _model.blocks(model))))
-        heads = [_no_atoms(layer, dtype) for layer in layers]
-        if cache is not None:
+        self._blocks = _model.blocks(model)
+        dtype = jnp.result_type(*jax.tree.leaves((model.embed, self._blocks)))
+        if cache is None:
+            heads = [_no_atoms(layer, dtype) for layer in _model.attentions(model)]
+        else:
             heads = [atoms.heads() for atoms in cache._layers]
         weighted = cache is not None and not cache._is_whole
         slots = (_padded(layer_heads, room, dtype, weighted) for layer_heads in heads)
-        self._blocks = _model.blocks(model)
         self._slots = [[next(slots) for _ in walk.reads(block)] for block in self._blocks]
         self.rewind()
 
