@@ -81,7 +81,7 @@ def test_the_full_scale_takes_medians_and_compares_the_rungs(monkeypatch):
             "scores": {
                 "parameters": 1,
                 "fit": 0.5 if run.recipe.steps == 1 else 1,
-                "solved": [solved] * 5,
+                "solved": [solved] * len(options.get("sizes", ())),
             },
             "repair": {"mended": 0.9},
             "errors": {"noise": [0.1, 0.0], "wrong value": [0.2, 0.4]},

@@ -9,6 +9,7 @@ import numpy as np
 from measureformer.results import Claim
 from measureformer.studies._latent_reasoning._inside import ROLE
 from measureformer.studies._latent_reasoning._plan import (
+    CHAIN,
     CONTINUOUS,
     DISCRETE,
     FEED_FORWARD,
@@ -67,7 +68,7 @@ def _scores(panel: Found) -> Iterator[Check]:
         full["mended"],
         {"source": source, "low": 0.95},
     )
-    for rung in (FEED_FORWARD, RECURRENT):
+    for rung in (FEED_FORWARD, RECURRENT, CHAIN):
         if rung in models:
             fit = models[rung]["fit"]
             yield (

@@ -8,7 +8,7 @@ from measureformer.tasks import GraphArithmetic
 
 FULL, DISCRETE, CONTINUOUS = "self-correcting", "discrete latent", "continuous latent"
 RECURRENT, FEED_FORWARD, NO_WINDOW = "recurrent end to end", "feed-forward", "no window"
-NO_FOCUS, NO_PRIORS = "no window or focus", "no priors"
+CHAIN, NO_FOCUS, NO_PRIORS = "chain of thought", "no window or focus", "no priors"
 NO_ZEROS = (0, 0, 1)
 
 
@@ -65,11 +65,14 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
     paper = replace(_without_priors(paper), optimizer="adamw", zeros=NO_ZEROS)
     paper_chain = replace(_plain_chain(paper), layers=8, dim=dim or 512, hidden=4 * (dim or 512))
 
-    paper_rungs = _rungs(paper, paper_chain)
+    paper_rungs = _rungs(paper, paper_chain, paper)
     paper_rungs[FULL] = replace(paper_rungs[DISCRETE], corruption=paper.corruption)
-    # Help for so small a decoder: values straight after their names, and less noisy gradients.
-    easy_chain = replace(_plain_chain(easy), chain="annotated", batch=48)
-    easy_chain = replace(easy_chain, updates=max(1, easy.updates // 3))
+    # With no loss on the steps between, a model learns to look names up only at a low rate.
+    slow = replace(easy, rate=0.005, batch=16, zeros=(0.5, 0.4, 0.7))
+    slow = replace(slow, updates=max(1, round(effort * 4000)))
+    # Help for so small a decoder: values straight after their names, and a mild focus.
+    easy_chain = replace(_plain_chain(slow), chain="annotated", rotary=False, focus=3.0)
+    easy_chain = replace(easy_chain, batch=8, zeros=slow.zeros, updates=easy.updates)
 
     few, many = (8, 12, 16, 24, 32), (8, 32, 64, 96, 128)
     default = Panel("mod 7", {FULL: seven, FEED_FORWARD: _feed_forward(seven)}, few, 512)
@@ -84,7 +87,14 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
         "default": [default],
         "full": [
             replace(default, follow_errors=False),
-            Panel("no priors, mod 23", {FULL: published}, many, 200, seeds=3, follow_errors=False),
+            Panel(
+                "no priors, mod 23",
+                {FULL: published},
+                (32, 64, 128),
+                100,
+                seeds=3,
+                follow_errors=False,
+            ),
             Panel(
                 "mod 23",
                 {FULL: two, NO_FOCUS: _unfocused(two)},
@@ -94,24 +104,23 @@ def plan(*, dim: int | None, layers: int, effort: float) -> dict[str, list[Panel
                 follow_errors=False,
             ),
             Panel("mod 23, three operands", {FULL: three}, many, 200, follow_errors=False),
-            Panel("rungs", _rungs(easy, easy_chain), few, 512, look_inside=None),
+            Panel("rungs", _rungs(easy, easy_chain, slow), few, 512, look_inside=None),
             Panel("priors", priors, few, 512, look_inside=NO_PRIORS, follow_errors=False),
         ],
         "paper": [Panel("paper", paper_rungs, tuple(range(8, 129, 8)), 1024)],
     }
 
 
-def _rungs(full: Recipe, chain: Recipe) -> dict[str, Recipe]:
-    """The paper's six rungs, from the top."""
-    continuous = replace(full, corruption=0.0, anchored=False)
+def _rungs(full: Recipe, chain: Recipe, end_to_end: Recipe) -> dict[str, Recipe]:
+    """The paper's six rungs, from the top. The last two are trained as `end_to_end` says."""
     return {
         FULL: full,
         # It learns from one step of each graph, where an unrolled model learns from all of them.
         DISCRETE: replace(full, corruption=0.0, batch=full.batch * _levels(full)),
-        CONTINUOUS: continuous,
-        "chain of thought": chain,
-        RECURRENT: replace(continuous, supervised=False, steps=_levels(full)),
-        FEED_FORWARD: _feed_forward(full),
+        CONTINUOUS: replace(full, corruption=0.0, anchored=False),
+        CHAIN: chain,
+        RECURRENT: replace(_end_to_end(end_to_end), steps=_levels(full)),
+        FEED_FORWARD: _feed_forward(end_to_end),
     }
 
 
@@ -120,11 +129,13 @@ def _levels(recipe: Recipe) -> int:
     return 1 + min(MAX_DEPTH, recipe.nodes - recipe.task.leaves)
 
 
+def _end_to_end(full: Recipe) -> Recipe:
+    return replace(full, supervised=False, anchored=False, corruption=0.0)
+
+
 def _feed_forward(full: Recipe) -> Recipe:
     """One pass, with a block for each level of the deepest training graph."""
-    return replace(
-        full, layers=_levels(full), steps=1, supervised=False, anchored=False, corruption=0.0
-    )
+    return replace(_end_to_end(full), layers=_levels(full), steps=1)
 
 
 def _plain_chain(full: Recipe) -> Recipe:

@@ -26,6 +26,7 @@ class Recipe:
     updates: int
     batch: int
     optimizer: Literal["muon", "adamw"] = "muon"
+    rate: float = 0.02  # Muon's; that of its Adam is half as much
     # The share of leaves set to 0, which starts to fall and ends at these shares of the run.
     zeros: tuple[float, float, float] = (0.8, 0.2, 0.4)
     # The share of the run that starts it on smaller graphs, their nodes, and their batch.
@@ -153,4 +154,4 @@ def _optimizer(recipe: Recipe) -> Any:
 
     if recipe.optimizer == "adamw":
         return optax.adamw(1e-3, weight_decay=0.01)
-    return training.muon(recipe.updates, decay=0.03)
+    return training.muon(recipe.updates, rate=recipe.rate, adam_rate=recipe.rate / 2, decay=0.03)
