@@ -7,6 +7,7 @@ from measureformer.studies._arithmetic._trial import Trial
 from measureformer.tasks import Arithmetic
 
 MODULI = (50, 51, 150, 151, 200, 201)
+PRODUCT_MODULI = (100, 150)
 EXAMPLES = (100, 400, 1600)
 
 
@@ -14,7 +15,7 @@ EXAMPLES = (100, 400, 1600)
 class Entry:
     """A row of the report: one trial, trained from `repeats` seeds."""
 
-    group: str  # "grid", "moduli" or "ablation"
+    group: str  # "grid", "moduli", "longer" or "ablation"
     name: str
     trial: Trial
     repeats: int
@@ -31,6 +32,10 @@ def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
             # It learns that the top few columns hold only padding: leave four past 2n.
             recipe = trial(Arithmetic("sum", width=10), encoding, 3, 600, 0.1)
             recipe = dataclasses.replace(recipe, dropout=0.1, local=True)
+        elif encoding == "rotary":
+            # At the usual rate, some seeds never learn the sum.
+            recipe = trial(Arithmetic("sum", width=5), encoding, 3, 2400, 0.3)
+            recipe = dataclasses.replace(recipe, rate=0.008)
         else:
             recipe = trial(Arithmetic("sum", width=5), encoding, 3, 1200, 0.3)
         return Entry("grid", "sum", recipe, 3)
@@ -44,10 +49,21 @@ def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
         recipe = trial(Arithmetic("sum", width=4, modulus=modulus), "absolute", 2, 1800, 0.3)
         return Entry("moduli", f"sum mod {modulus}", dataclasses.replace(recipe, dropout=0.1), 3)
 
+    def swept_product(modulus: int) -> Entry:
+        task = Arithmetic("product", width=4, modulus=modulus)
+        recipe = dataclasses.replace(trial(task, "absolute", 2, 7000, 0.1), rate=0.008, gated=True)
+        return Entry(
+            "moduli", f"product mod {modulus}", dataclasses.replace(recipe, dropout=0.1), 1
+        )
+
     def product(encoding: str) -> Entry:
         # The middle digits are learned late, and sooner with a gate and a lower rate.
         recipe = trial(Arithmetic("product", width=3), encoding, 2, 7000, 0.05)
         return Entry("grid", "product", dataclasses.replace(recipe, rate=0.008, gated=True), 3)
+
+    def three_digits(task: Arithmetic, encoding: str, steps: int) -> Trial:
+        # The published remedy for failing downward: a third digit, and more training.
+        return dataclasses.replace(trial(task, encoding, 3, steps, 0.1), rate=0.008, gated=True)
 
     def ablation(name: str, **changes: Any) -> Entry:
         return Entry(
@@ -58,14 +74,19 @@ def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
     smoke = [Entry("grid", "sum", dataclasses.replace(tiny, layers=1, problems=100), 1)]
     default = [plain_sum("absolute"), plain_sum("relative")]
     default += [modular(100, "absolute"), modular(101, "absolute")]
+    long_sum = three_digits(Arithmetic("sum", width=4, modulus=101), "relative", 6000)
+    long_product = three_digits(Arithmetic("product", width=4), "absolute", 20_000)
+    long_product = dataclasses.replace(long_product, layers=layers + 1, dim=2 * dim)
     full = [
         *default,
         plain_sum("rotary"),
         modular(100, "relative"),
-        modular(101, "relative"),
+        Entry("grid", "sum mod 101", long_sum, 3),
         product("absolute"),
         product("relative"),
         *(swept(modulus) for modulus in MODULI),
+        *(swept_product(modulus) for modulus in PRODUCT_MODULI),
+        Entry("longer", "three-digit product", long_product, 1),
         *(ablation(f"width {size}", dim=size) for size in (dim // 2, 2 * dim)),
         *(ablation(f"{count} examples", examples=count) for count in EXAMPLES),
         ablation("both operands of n digits", both=True),

@@ -45,15 +45,17 @@ def _formula_error(row: Row) -> float:
     return abs(row["accuracy"][row["digits"] + 1] - row["formula"])
 
 
-_SCORES: dict[Callable[[Row], float], str] = {
+_Score = Callable[[Row], float | None]
+_SCORES: dict[_Score, str] = {
+    _worst_shorter: "worst accuracy below n digits",
     _next_length: "accuracy at n + 1 digits",
     _best_longer: "best accuracy above n digits",
     _worst_to_double: "worst accuracy from n + 1 to 2n digits",
     _truncates: "agreement with the truncated function at n + 1 digits",
-    _formula_error: "distance from gcd(p, 10ⁿ)/p at n + 2 digits",
+    _formula_error: "distance from the truncation's predicted accuracy at n + 2 digits",
 }
 # By task and encoding: each claim's name, its score, and the range that the score should fall in.
-_CLAIMS: dict[tuple[str, str], list[tuple[str, Callable[[Row], float], dict[str, Any]]]] = {
+_CLAIMS: dict[tuple[str, str], list[tuple[str, _Score, dict[str, Any]]]] = {
     ("sum", "absolute"): [
         ("absolute-sum", _best_longer, {"high": 0.01}),
         ("absolute-truncation", _truncates, {"low": 0.95}),
@@ -66,6 +68,11 @@ _CLAIMS: dict[tuple[str, str], list[tuple[str, Callable[[Row], float], dict[str,
     ("sum mod 101", "relative"): [("mod-101-relative", _next_length, {"high": 0.03})],
     ("product", "absolute"): [("absolute-product", _best_longer, {"high": 0.03})],
     ("product", "relative"): [("relative-product", _best_longer, {"high": 0.03})],
+    ("three-digit product", "absolute"): [("product-downward", _worst_shorter, {"low": 0.95})],
+}
+_ADAPTED = {
+    "relative-sum": " Its recipe was chosen with scores on longer sums in view.",
+    "mod-101-relative": " It was given a third digit after two had failed downward.",
 }
 
 
@@ -75,7 +82,7 @@ def claims(rows: list[Row]) -> list[Claim]:
     fit = Claim.check(
         "fit",
         "Every model learns its own training length: the least accuracy on it.",
-        min(run["fit"] for row in tested for run in row["runs"]),
+        min(run["fit"] for row in tested if row["group"] != "longer" for run in row["runs"]),
         low=0.95,
     )
     covered = [row for row in rows if row["group"] == "grid" and row["encoding"] != "rotary"]
@@ -101,16 +108,15 @@ def _directions(row: Row) -> Iterator[tuple[float | None, bool, bool | None]]:
 
 def _row_claims(row: Row) -> Iterator[Claim]:
     if row["group"] == "moduli":
-        checks = [(f"mod-{row['cell'].task.modulus}", _formula_error, {"high": 0.05})]
+        name = row["name"].removeprefix("sum ").replace(" ", "-")
+        checks: list[tuple[str, _Score, dict[str, Any]]] = [(name, _formula_error, {"high": 0.05})]
     else:
-        checks = _CLAIMS[row["name"], row["encoding"]]  # type: ignore[assignment]
+        checks = _CLAIMS[row["name"], row["encoding"]]
     subject = f"{row['name'].capitalize()}, {row['encoding']} positions"
     source = {"absolute": _PAPER, "relative": f"ours, with the prediction of {_PAPER}"}
     for name, score, limits in checks:
         if row["fitted"]:
-            statement = f"{subject}: {_SCORES[score]}."
-            if name == "relative-sum":
-                statement += " Its recipe was chosen with scores on longer sums in view."
+            statement = f"{subject}: {_SCORES[score]}.{_ADAPTED.get(name, '')}"
             who = source.get(row["encoding"], "ours")
             yield Claim.check(name, statement, score(row), source=who, **limits)
         else:
@@ -120,7 +126,8 @@ def _row_claims(row: Row) -> Iterator[Claim]:
 def sections(rows: list[Row]) -> list[Section]:
     """Lay out the page."""
     grid, moduli, ablations = (
-        [row for row in rows if row["group"] == group] for group in ("grid", "moduli", "ablation")
+        [row for row in rows if row["group"] in groups]
+        for groups in (("grid", "longer"), ("moduli",), ("ablation",))
     )
     found = [
         Section(
@@ -138,8 +145,9 @@ def sections(rows: list[Row]) -> list[Section]:
     if moduli:
         columns = ["task", "fit", "at n + 1", "at n + 2", "formula", "truncation at n + 2"]
         text = (
-            "Absolute positions. The formula is gcd(p, 10ⁿ)/p. The last column is what the exactly "
-            "truncated function scores on the same problems."
+            "Absolute positions. The formula is `Arithmetic.predicted_accuracy`, which for sums is "
+            "gcd(p, 10ⁿ)/p. The last column is what the exactly truncated function scores on the "
+            "same problems."
         )
         found.append(Section("Other moduli", text, Table(columns, list(map(_modulus, moduli)))))
     if ablations:
@@ -191,17 +199,19 @@ def _figure(grid: list[Row], moduli: list[Row]) -> "Figure":
             lengths = np.arange(1, len(row["accuracy"]) + 1)
             label = row["encoding"] + ("" if row["fitted"] else " (not fitted)")
             ax.plot(lengths, _percent(row["accuracy"]), label=label, **_STYLES[row["encoding"]])
-        ax.axvline(row["digits"], color=REFERENCE, linewidth=8, alpha=0.2, zorder=0)
+        for digits in {row["digits"] for row in grid if row["name"] == name}:
+            ax.axvline(digits, color=REFERENCE, linewidth=8, alpha=0.2, zorder=0)
         ax.set(title=name, xlabel="digits (shaded: training)", ylabel="% exact", ylim=(-5, 105))
         ax.locator_params(axis="x", integer=True)
         ax.legend(fontsize="small")
     if moduli:
-        ax, labels = axes[len(names)], [str(row["cell"].task.modulus) for row in moduli]
+        ax, tasks = axes[len(names)], [row["cell"].task for row in moduli]
+        labels = [f"{'+' if task.operation == 'sum' else '×'}\n{task.modulus}" for task in tasks]
         measured = [row["accuracy"][row["digits"] + 1] for row in moduli]
         ax.bar(labels, _percent(measured), color=PROVEN, label="absolute")
         formula = _percent([row["formula"] for row in moduli])
-        ax.plot(labels, formula, "k_", markersize=18, label="gcd(p, 10ⁿ)/p")
-        ax.set(title="sum mod p, n + 2 digits", xlabel="p", ylabel="% exact", ylim=(-5, 105))
+        ax.plot(labels, formula, "k_", markersize=18, label="predicted")
+        ax.set(title="modulo p, at n + 2 digits", xlabel="p", ylabel="% exact", ylim=(-5, 105))
         ax.legend(fontsize="small")
     for ax in axes[count:]:
         ax.remove()
