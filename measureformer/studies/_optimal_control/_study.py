@@ -30,6 +30,7 @@ class _Settings:
     robust_resamples: int
     training_pairs: list[int]
     training_runs: int
+    noisy_runs: int
     steps: int
 
 
@@ -43,7 +44,8 @@ _DEFAULT = _Settings(
     grid_pairs=1000,
     robust_resamples=100,
     training_pairs=[8, 35],
-    training_runs=8,
+    training_runs=32,
+    noisy_runs=256,  # so many that the share of wins has a standard error under 0.03
     steps=800,
 )
 _SETTINGS = {
@@ -58,6 +60,7 @@ _SETTINGS = {
         robust_resamples=2,
         training_pairs=[35],
         training_runs=1,
+        noisy_runs=1,
         steps=20,
     ),
     "default": _DEFAULT,
@@ -105,11 +108,10 @@ def _measure(settings: _Settings, seed: int, store: Store) -> dict[str, Any]:
 
     def trained(pairs: int) -> dict[str, Any]:
         # The smallest sample has noisy targets too: it is the case that invites overfitting.
-        noise = TARGET_NOISE if pairs == min(settings.training_pairs) else 0.0
-        runs = [
-            stored(training.gradient_training, run, pairs=pairs, noise=noise, steps=steps)
-            for run in track(range(settings.training_runs), f"training on {pairs} pairs")
-        ]
+        is_noisy = pairs == min(settings.training_pairs)
+        noise = TARGET_NOISE if is_noisy else 0.0
+        count = settings.noisy_runs if is_noisy else settings.training_runs
+        runs = stored(training.gradient_training, pairs=pairs, noise=noise, steps=steps, runs=count)
         return {"pairs": pairs, "target_noise": noise, "runs": runs}
 
     return {

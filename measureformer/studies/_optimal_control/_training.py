@@ -1,9 +1,12 @@
 """Measurements of robust training, by dynamic programming and by gradient."""
 
 import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from measureformer import control, training
@@ -22,7 +25,7 @@ _TEST_PAIRS = 2000
 def action_counts(rng: np.random.Generator, *, counts: list[int], steps: int) -> dict[str, Any]:
     """Solve the published task with nested sets of random layers, and of jittered fitted ones."""
     data, separate, test = tasks.draw(rng, 35), tasks.draw(rng, 35), tasks.draw(rng, _TEST_PAIRS)
-    fitted = _train(tasks.new_key(rng), separate, "plain", steps)
+    (fitted,) = _train([tasks.new_key(rng)], [separate], "plain", steps)
     lists = {
         "random": control.Actions.sample(tasks.new_key(rng), max(counts), dim=DIM),
         "fitted": fitted.jitter(tasks.new_key(rng), max(counts)),
@@ -55,10 +58,19 @@ def robust_plans(rng: np.random.Generator, *, resamples: int) -> dict[str, Any]:
 
 
 def gradient_training(
-    rng: np.random.Generator, *, pairs: int, noise: float, steps: int
+    rng: np.random.Generator, *, pairs: int, noise: float, steps: int, runs: int
+) -> list[dict[str, dict[str, float]]]:
+    """Train each run by all `METHODS` from one start, and return its test risks under shift."""
+    samples = [tasks.draw(rng, pairs, noise=noise) for _ in range(runs)]
+    keys = [tasks.new_key(rng) for _ in range(runs)]
+    trained = zip(*(_train(keys, samples, method, steps) for method in METHODS), strict=True)
+    return [_test_risks(rng, dict(zip(METHODS, models, strict=True))) for models in trained]
+
+
+def _test_risks(
+    rng: np.random.Generator, models: dict[str, control.Actions]
 ) -> dict[str, dict[str, float]]:
-    """Train by each of `METHODS` from one start, and return the test risks under each shift."""
-    data, test = tasks.draw(rng, pairs, noise=noise), tasks.draw(rng, _TEST_PAIRS)
+    test = tasks.draw(rng, _TEST_PAIRS)
     offset = tasks.shifted(test, SHIFT)
     moved = np.asarray(offset.inputs.points)
     tests = {
@@ -67,19 +79,26 @@ def gradient_training(
         "offset": offset,
         "offset, targets follow": control.Ensemble(moved, tasks.teacher(moved)),
     }
-    key, results = tasks.new_key(rng), {}
-    for method in METHODS:
-        layers = _train(key, data, method, steps)
-        batches = tests | {"ascent": _attack(layers, test)}
-        results[method] = {name: float(_loss(layers, batch)) for name, batch in batches.items()}
-    return results
+    return {
+        method: {
+            name: float(_loss(layers, batch))
+            for name, batch in (tests | {"ascent": _attack(layers, test)}).items()
+        }
+        for method, layers in models.items()
+    }
 
 
+@jax.jit
 def _loss(layers: control.Actions, batch: control.Ensemble) -> jax.Array:
     return batch.risk(layers.model())
 
 
-_robust_loss = control.robust_loss(_loss, epsilon=TRAINING_EPSILON, box=1.0)
+def _summed(loss: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    return lambda stack, batches: jax.vmap(loss)(stack, batches).sum()
+
+
+_plain_losses = _summed(_loss)
+_robust_losses = _summed(control.robust_loss(_loss, epsilon=TRAINING_EPSILON, box=1.0))
 _attack = jax.jit(functools.partial(control.perturb, _loss, epsilon=SHIFT, box=1.0))
 
 
@@ -96,14 +115,24 @@ def _optimizer() -> Any:
     return optax.adam(1e-2)
 
 
-def _train(key: jax.Array, data: control.Ensemble, method: str, steps: int) -> control.Actions:
-    start, noise = jax.random.split(key)
-    return training.fit(
-        noise,
-        control.Actions.sample(start, DEPTH, dim=DIM, scale=0.5),
-        _robust_loss if method == "robust" else _loss,
+def _train(
+    keys: list[jax.Array], samples: list[control.Ensemble], method: str, steps: int
+) -> list[control.Actions]:
+    """Train one model on each sample, all at once: Adam treats every weight apart."""
+    starts, noises = zip(*map(jax.random.split, keys), strict=True)
+    models = [control.Actions.sample(start, DEPTH, dim=DIM, scale=0.5) for start in starts]
+    data = _stack(samples)
+    trained = training.fit(
+        noises[0],
+        _stack(models),
+        _robust_losses if method == "robust" else _plain_losses,
         lambda key, step: _add_noise(key, data) if method == "input noise" else data,
         optimizer=_optimizer(),
         steps=steps,
         label=f"{method} training",
     ).model
+    return [jax.tree.map(operator.itemgetter(run), trained) for run in range(len(keys))]
+
+
+def _stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves)), *trees)
