@@ -7,7 +7,11 @@ theme:
   features: [navigation.sections, content.code.copy]
 
 nav:
-  - index.md
+  - Start:
+      - index.md
+      - concepts.md
+      - guide.md
+      - glossary.md
   - Tutorials:
       - tutorials/prediction.md
       - tutorials/stable-classifier.md
@@ -16,35 +20,34 @@ nav:
       - tutorials/cross-attention.md
       - tutorials/gpt2.md
       - tutorials/certified-training.md
-  - Using it:
-      - concepts.md
+  - How to:
       - command-line.md
-      - certificates.md
       - probes.md
+      - certificates.md
       - stable.md
+      - training.md
       - transport.md
       - pretrained.md
-      - compression.md
       - flax.md
-      - training.md
+      - compression.md
+  - The papers:
+      - theory.md
+      - proofs.md
       - tasks.md
       - reasoning.md
       - control.md
-  - Theory:
-      - theory.md
-      - proofs.md
-  - Studies:
-      - studies/stability.md
-      - studies/approximation.md
-      - studies/certified.md
-      - studies/smoothness.md
-      - studies/cache.md
-      - studies/arithmetic.md
-      - studies/search-shift.md
-      - studies/depth-shift.md
-      - studies/latent-reasoning.md
-      - studies/optimal-control.md
-      - studies/gaussian-flow.md
+      - Studies:
+          - studies/stability.md
+          - studies/approximation.md
+          - studies/smoothness.md
+          - studies/arithmetic.md
+          - studies/search-shift.md
+          - studies/depth-shift.md
+          - studies/latent-reasoning.md
+          - studies/optimal-control.md
+          - studies/gaussian-flow.md
+          - studies/certified.md
+          - studies/cache.md
   - Reference:
       - API:
           - api.md
