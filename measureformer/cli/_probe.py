@@ -55,7 +55,8 @@ def probe(
         standardize: Give each column of each point file mean 0 and variance 1.
         max_tokens: Probe at most this many tokens of the text.
         layers: Probe only these blocks of a pretrained model, counted from 0.
-        margin: How far each token moves. By default, as far as the answer is known within 2 times.
+        margin: How far each token moves. By default, the most at which the proof is within a
+            factor of 2 of the attack.
         seconds: The most that a certificate for a whole pretrained model may take, on two cores.
         gibibytes: The most memory that it may take; 4 by default.
         seed: Seeds everything random.

@@ -8,11 +8,13 @@ import numpy as np
 from measureformer import probes
 from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels
 from measureformer.inspection._findings import BOUND_NAMES, METRICS, Answer, Block, Response
+from measureformer.results import show_log
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MARKERS = {"particle": "o", "split": "s", "teleport": "^", "ghost": "D"}
+_DECADES_PAST_WITNESSES = 6  # A bound further out would squeeze all else into a corner.
 
 
 def band(answer: Answer) -> "Figure":
@@ -22,14 +24,10 @@ def band(answer: Answer) -> "Figure":
     for ax, (title, curve) in zip(axes, curves.items(), strict=False):
         assert curve is not None
         curve.plot(ax).set_title(title)
-        ax.axvline(answer.margin, color=REFERENCE, linewidth=0.8)
         if curve.metric == "w1":
-            ax.plot(
-                curve.margins,
-                curve.margins * curve.lower[0] / curve.margins[0],
-                ":",
-                color=REFERENCE,
-            )
+            linear = curve.margins * curve.lower[0] / curve.margins[0]
+            ax.plot(curve.margins, linear, ":", color=REFERENCE, label="slope 1")
+            ax.legend(frameon=False, loc="lower right")
     return figure
 
 
@@ -45,27 +43,25 @@ def worst_moves(found: Response) -> "Figure":
 def gaps(found: Response) -> "Figure":
     """Draw each bound beside the witnesses that it covers."""
     figure, (ax,) = panels(width=9.2, height=1.5 + 0.6 * len(found.bounds))
+    shown = [ratio for bound in found.bounds.values() for ratio in bound.witnessed.values()]
+    edge = math.log10(max([1, *shown])) + _DECADES_PAST_WITNESSES
     for height, bound in enumerate(found.bounds.values()):
         witnessed = {moves: math.log10(ratio) for moves, ratio in bound.witnessed.items() if ratio}
         for moves, place in witnessed.items():
             style = {"marker": _MARKERS[moves], "facecolors": "none", "edgecolors": WITNESSED}
             ax.scatter(place, height, label=f"witnessed: {moves}", **style)  # type: ignore[arg-type]
-        if bound.log_constant is not None and math.isfinite(bound.log_constant):
-            place = bound.log_constant / math.log(10)
+        if bound.log_constant is None or not math.isfinite(bound.log_constant):
+            continue
+        place = min(bound.log_constant / math.log(10), edge)
+        if place < edge:
             ax.scatter(place, height, marker="|", s=300, lw=3, color=PROVEN, label="proven")
-            if witnessed:
-                ax.hlines(height, max(witnessed.values()), place, REFERENCE, ":", zorder=0)
-    ax.set_xscale("symlog", linthresh=4, linscale=2)
-    ax.margins(x=0.08)
-    low, high = ax.get_xlim()
-    ticks = [*range(-4, 5), *(10**k for k in range(1, 12, 1 if high < 1e5 else 2))]
-    ax.set_xticks([tick for tick in ticks if low <= tick <= high])
-    ax.xaxis.set_major_formatter("{x:g}")
+        else:
+            ax.scatter(edge, height, marker=">", color=PROVEN, label="proven, off the scale")
+            ax.text(edge, height - 0.15, show_log(bound.log_constant), color=PROVEN, ha="right")
+        if witnessed:
+            ax.hlines(height, max(witnessed.values()), place, REFERENCE, ":", zorder=0)
     ax.set_yticks(range(len(found.bounds)), [BOUND_NAMES[kind] for kind in found.bounds])
-    ax.set(
-        xlabel="log₁₀ of the W1 constant (the axis is compressed past 4)",
-        ylim=(len(found.bounds) - 0.5, -0.5),
-    )
+    ax.set(xlabel="log₁₀ of the W1 constant", ylim=(len(found.bounds) - 0.5, -0.5))
     legend = dict(zip(*reversed(ax.get_legend_handles_labels()), strict=True))
     figure.legend(legend.values(), legend.keys(), loc="outside right center", frameon=False)
     return figure

@@ -25,11 +25,15 @@ def lead(answer: Answer, subject: str, on_proof: str = "") -> Iterator[Section]:
         lower, upper = budgets.lower[at], budgets.upper[at]
         proven = up(upper) if upper <= LOOSE * lower else None
         rows.append([f"any mass, by {answer.margin:.3g} in W1", down(lower), proven])
-    table = Table(["The input moves", "The output moves at least", "and at most"], rows)
+    table = Table(["The input moves", "An attack moves the output by", "No move exceeds"], rows)
     text = _explanation(answer, subject, on_proof)
-    yield Section(headline(answer), text, table, figures.band(answer), summary=True)
-    if answer.prediction:
-        yield _prediction(answer.prediction, answer.prediction_in_w1)
+    band = Section(headline(answer), text, table, figures.band(answer), summary=True)
+    if answer.prediction is None:
+        yield band
+    else:
+        label = _prediction(answer.prediction, answer.prediction_in_w1)
+        # A stable classifier is built for its margin, so that comes first.
+        yield from (label, band) if answer.prediction_in_w1 else (band, label)
     if answer.constants:
         yield _constants(answer.constants, answer.tokens.mu.positions is not None)
 
@@ -99,7 +103,8 @@ def _constants(found: probes.GlobalConstants, has_positions: bool) -> Section:
     text = (
         "A global constant holds for any two measures, with any number of tokens, however far "
         "apart: points may move, appear, vanish or change weight. The witnesses come from a search "
-        "over all small measures, and need not resemble these tokens."
+        "over all small measures, and need not resemble these tokens. It is for the whole output, "
+        "so C logits that each have the constant 1 may have √C together."
     )
     if has_positions:
         title += ", position by position"

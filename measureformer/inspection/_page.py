@@ -45,11 +45,11 @@ def sections(found: Findings, config: dict[str, Any]) -> list[Section]:
             _block_constants(found.tokens, blocks),
             *_places(found.tokens, blocks),
             _growth(found.tokens, blocks),
-            _sinks(found.tokens, blocks),
             _certificates(blocks),
-            _exponents(blocks),
-            *_not_covered(blocks),
         ]
+        if any(block.sink for block in blocks):  # only softmax attention has one
+            page += [_sinks(found.tokens, blocks), _exponents(blocks)]
+        page += _not_covered(blocks)
     return page
 
 
@@ -71,7 +71,8 @@ def _summary(found: Response) -> Section:
     n, dim = tokens.whole.points.shape
     rows: list[list[Any]] = []
     for metric, constant in found.constants.items():
-        how = f"token {constant.token}" + ", after screening" * constant.witness.screened
+        how = f"token {constant.token} moves {'alone' if metric == 'w1' else 'most'}"
+        how += ", after screening" * constant.witness.screened
         rows.append([f"Local constant in {metric.upper()}", constant.ratio, "witnessed", how])
     for kind, bound in found.bounds.items():
         if not bound.is_vacuous and (bound.share or 0) >= 1 / LOOSE:
@@ -111,7 +112,7 @@ def _constants(found: Response) -> Section:
 def _bounds(found: Response) -> Section:
     text = (
         "Each true constant lies between the witnesses and the bound of its row. The certificates "
-        "read these tokens, while the bound on the ball must allow for any, and is far larger. "
+        "read these tokens, while the bound on the ball must allow for any. "
         "The local certificate measures an input's move token by token, which equals W1 when one "
         "token moves, or when no two are closer than four times the margin.\n\n"
         "A particle move shifts a token whole. A split shifts a sliver of one, a teleport carries "
@@ -232,7 +233,7 @@ def _growth(tokens: TokenSet, blocks: list[Block]) -> Section:
         return Section(title, "The input is too short to show growth: that takes 8 tokens.")
     shorter = "the opening of the text" if tokens.pieces else "random subsets of the tokens"
     text = (
-        "The attention sublayer is the block up to its attention, with the skip connection. Its "
+        "The sublayer is the block up to its attention, if it has any, with the skip. Its "
         f"witnessed constants are measured again on {shorter}, at the lengths "
         f"{show(blocks[0].lengths)}. The slopes are fitted, on logarithmic axes and "
         "on this one input. Castin, Ablin and Peyré (arXiv:2312.14820) report about 1/4 for W2 on "
@@ -271,7 +272,7 @@ def _sinks(tokens: TokenSet, blocks: list[Block]) -> Section:
 
 def _certificates(blocks: list[Block]) -> Section:
     text = (
-        "Proven upper bounds on the attention sublayer's W1 constant, beside the witness. “Local” "
+        "Proven upper bounds on the sublayer's W1 constant, beside the witness. “Local” "
         "holds while no token moves further than the margin, which is the length of the witness's "
         "move, so the true constant there lies between the two. “Hull” holds against any "
         "reweighting or pruning of these tokens. “Ball” holds for all inputs no longer than the "
@@ -287,7 +288,8 @@ def _certificates(blocks: list[Block]) -> Section:
         row += [proven["local"].extent, _proven(proven["hull"]), _proven(proven["ball"])]
         rows.append([*row, _proven(block.whole.bounds["local"])])
     table = Table(["layer", "witness", "local", "margin", "hull", "ball", "whole block"], rows)
-    return Section("Certificates for the attention sublayer", text, table, summary=True)
+    subject = "the attention sublayer" if any(block.sink for block in blocks) else "each block"
+    return Section(f"Certificates for {subject}", text, table, summary=True)
 
 
 def _exponents(blocks: list[Block]) -> Section:

@@ -135,7 +135,8 @@ def _population_warnings(sizes: np.ndarray, shared: np.ndarray) -> list[str]:
     return [
         f"The population runs out: from N = {sizes[crowded][0]}, independent samples share "
         f"{shared[crowded][0]:.0%} or more of their atoms. The slope then tends to −1/2, the rate "
-        "for a finite set, whatever law the set came from. Use smaller sizes or more points."
+        "for a finite set, whatever law the set came from. To see the law's own rate, the cloud "
+        "needs many more points than the largest sample."
     ]
 
 

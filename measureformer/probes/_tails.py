@@ -127,5 +127,5 @@ def _bounds(layers: list[Any], alphas: np.ndarray, beta: np.ndarray) -> tuple[An
                 for a, b in zip(alphas, beta, strict=True)
             ]
         except bounds.NotCovered as reason:
-            return log_bound, [f"Nothing is proven from layer {depth} on. {reason}"]
+            return log_bound, [f"No bound on the tails is proven from layer {depth} on. {reason}"]
     return log_bound, []

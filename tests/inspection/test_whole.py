@@ -63,6 +63,7 @@ def test_a_stable_classifiers_report_has_its_global_constant_and_its_margins_in_
     assert main(["probe", "cloud.csv", "--model", "stable.safetensors"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "The global constant in W1 is at least 1.41 and at most 1.42" in printed
+    assert printed.index("The prediction is") < printed.index("No move exceeds")
     found = mf.Report.load("reports/probe").results["tokens"]["sensitivity"]
     assert found["global_constants"]["holds"]
     in_w1 = found["prediction_in_w1"]

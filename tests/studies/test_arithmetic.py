@@ -91,7 +91,8 @@ def test_a_trial_that_has_not_fitted_is_marked_and_makes_no_claim(monkeypatch):
     monkeypatch.setattr(_arithmetic, "run_trial", as_theory_predicts)
     report = studies.arithmetic(scale="full")
     doubtful = {claim.name: claim.holds for claim in report.claims if not claim.holds}
-    products = "absolute-product relative-product product-downward product-mod-100 product-mod-150"
+    products = "absolute-product relative-product product-mod-100 product-mod-150"
+    products += " product-downward relative-downward"
     assert doubtful == {"fit": False} | dict.fromkeys(products.split())
     assert "90 (not fitted)" in report.to_html()
 

@@ -7,7 +7,7 @@ from measureformer.studies._arithmetic._trial import Trial
 from measureformer.tasks import Arithmetic
 
 MODULI = (50, 51, 150, 151, 200, 201)
-PRODUCT_MODULI = (100, 150)
+PRODUCT_STEPS = {100: 7000, 150: 21_000}  # by modulus
 EXAMPLES = (100, 400, 1600)
 
 
@@ -49,21 +49,22 @@ def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
         recipe = trial(Arithmetic("sum", width=4, modulus=modulus), "absolute", 2, 1800, 0.3)
         return Entry("moduli", f"sum mod {modulus}", dataclasses.replace(recipe, dropout=0.1), 3)
 
-    def swept_product(modulus: int) -> Entry:
-        task = Arithmetic("product", width=4, modulus=modulus)
-        recipe = dataclasses.replace(trial(task, "absolute", 2, 7000, 0.1), rate=0.008, gated=True)
-        return Entry(
-            "moduli", f"product mod {modulus}", dataclasses.replace(recipe, dropout=0.1), 1
-        )
+    def swept_product(modulus: int, steps: int) -> Entry:
+        recipe = trial(Arithmetic("product", width=4, modulus=modulus), "absolute", 2, steps, 0.1)
+        recipe = dataclasses.replace(recipe, rate=0.008, gated=True, dropout=0.1)
+        return Entry("moduli", f"product mod {modulus}", recipe, 1)
 
     def product(encoding: str) -> Entry:
         # The middle digits are learned late, and sooner with a gate and a lower rate.
         recipe = trial(Arithmetic("product", width=3), encoding, 2, 7000, 0.05)
         return Entry("grid", "product", dataclasses.replace(recipe, rate=0.008, gated=True), 3)
 
-    def three_digits(task: Arithmetic, encoding: str, steps: int) -> Trial:
-        # The published remedy for failing downward: a third digit, and more training.
-        return dataclasses.replace(trial(task, encoding, 3, steps, 0.1), rate=0.008, gated=True)
+    def longer_product(encoding: str) -> Entry:
+        # The published remedy for failing downward is a third digit. So small a model can fit it
+        # in base 5, where three digits make a table as large as two decimal ones.
+        task = Arithmetic("product", width=4, base=5)
+        recipe = dataclasses.replace(product(encoding).trial, task=task, digits=3, dim=2 * dim)
+        return Entry("longer", "product in base 5", recipe, 3)
 
     def ablation(name: str, **changes: Any) -> Entry:
         return Entry(
@@ -74,9 +75,8 @@ def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
     smoke = [Entry("grid", "sum", dataclasses.replace(tiny, layers=1, problems=100), 1)]
     default = [plain_sum("absolute"), plain_sum("relative")]
     default += [modular(100, "absolute"), modular(101, "absolute")]
-    long_sum = three_digits(Arithmetic("sum", width=4, modulus=101), "relative", 6000)
-    long_product = three_digits(Arithmetic("product", width=4), "absolute", 20_000)
-    long_product = dataclasses.replace(long_product, layers=layers + 1, dim=2 * dim)
+    long_sum = trial(Arithmetic("sum", width=4, modulus=101), "relative", 3, 6000, 0.1)
+    long_sum = dataclasses.replace(long_sum, rate=0.008, gated=True)
     full = [
         *default,
         plain_sum("rotary"),
@@ -85,8 +85,9 @@ def plan(*, dim: int, layers: int, effort: float) -> dict[str, list[Entry]]:
         product("absolute"),
         product("relative"),
         *(swept(modulus) for modulus in MODULI),
-        *(swept_product(modulus) for modulus in PRODUCT_MODULI),
-        Entry("longer", "three-digit product", long_product, 1),
+        *(swept_product(modulus, steps) for modulus, steps in PRODUCT_STEPS.items()),
+        longer_product("absolute"),
+        longer_product("relative"),
         *(ablation(f"width {size}", dim=size) for size in (dim // 2, 2 * dim)),
         *(ablation(f"{count} examples", examples=count) for count in EXAMPLES),
         ablation("both operands of n digits", both=True),

@@ -68,11 +68,15 @@ _CLAIMS: dict[tuple[str, str], list[tuple[str, _Score, dict[str, Any]]]] = {
     ("sum mod 101", "relative"): [("mod-101-relative", _next_length, {"high": 0.03})],
     ("product", "absolute"): [("absolute-product", _best_longer, {"high": 0.03})],
     ("product", "relative"): [("relative-product", _best_longer, {"high": 0.03})],
-    ("three-digit product", "absolute"): [("product-downward", _worst_shorter, {"low": 0.95})],
+    ("product in base 5", "absolute"): [("product-downward", _worst_shorter, {"low": 0.95})],
+    ("product in base 5", "relative"): [("relative-downward", _worst_shorter, {"low": 0.95})],
 }
+_QUINARY = " The base is ours, chosen after three decimal digits had not fitted."
 _ADAPTED = {
     "relative-sum": " Its recipe was chosen with scores on longer sums in view.",
     "mod-101-relative": " It was given a third digit after two had failed downward.",
+    "product-downward": _QUINARY,
+    "relative-downward": _QUINARY,
 }
 
 
@@ -82,7 +86,7 @@ def claims(rows: list[Row]) -> list[Claim]:
     fit = Claim.check(
         "fit",
         "Every model learns its own training length: the least accuracy on it.",
-        min(run["fit"] for row in tested if row["group"] != "longer" for run in row["runs"]),
+        min(run["fit"] for row in tested for run in row["runs"]),
         low=0.95,
     )
     covered = [row for row in rows if row["group"] == "grid" and row["encoding"] != "rotary"]
@@ -118,6 +122,8 @@ def _row_claims(row: Row) -> Iterator[Claim]:
         if row["fitted"]:
             statement = f"{subject}: {_SCORES[score]}.{_ADAPTED.get(name, '')}"
             who = source.get(row["encoding"], "ours")
+            if row["group"] == "longer":
+                who = source["relative"]
             yield Claim.check(name, statement, score(row), source=who, **limits)
         else:
             yield Claim.check(name, f"{subject}: not fitted, so no claim. Raise effort.", None)

@@ -82,7 +82,7 @@ def optimal_control(
     sample size, the error of quantization, and robust against plain training under shift.
 
     Args:
-        scale: "smoke" takes seconds, "default" about four minutes, and "full" about six.
+        scale: "smoke" takes seconds, "default" about four minutes, and "full" about five.
         seed: The source of all data and action sets.
         directory: Where to keep finished parts, so that an interrupted run resumes.
     """
