@@ -17,7 +17,7 @@ class Claim(Result):
         source: Who claims it: a paper, or "ours".
         expected: `{"min": ..., "max": ...}` with either or both ends, or None for a finding.
         measured: What this run gave.
-        holds: Whether `measured` is in that range; None for a finding.
+        holds: Whether `measured` is in that range; None for a finding, or if seeds disagree.
     """
 
     name: str

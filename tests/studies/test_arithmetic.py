@@ -107,6 +107,26 @@ def test_a_failure_downward_counts_against_the_papers_table(monkeypatch):
     assert (claim.measured, claim.holds) == (2, False) and "Of 8 " in claim.statement
 
 
+@pytest.mark.parametrize(
+    ("longer", "holds", "combinations"),
+    [([0, 0, 0.99], None, 7), ([0.99, 0.99, 0], None, 7), ([0.99] * 3, False, 8)],
+)
+def test_there_is_a_verdict_only_where_all_seeds_agree(monkeypatch, longer, holds, combinations):
+    seeds = iter(longer)
+
+    def lucky(key, trial, directory):
+        scores = as_theory_predicts(key, trial, directory)
+        if trial.task.modulus == 101:
+            scores["accuracy"][trial.digits] = next(seeds)
+        return scores
+
+    monkeypatch.setattr(_arithmetic, "run_trial", lucky)
+    claims = {claim.name: claim for claim in studies.arithmetic().claims}
+    assert (claims["mod-101"].measured, claims["mod-101"].holds) == (np.median(longer), holds)
+    assert claims["wrong-predictions"].holds == (holds is None)
+    assert f"Of {combinations} " in claims["wrong-predictions"].statement
+
+
 def test_batches_respect_the_support_the_data_size_and_the_dropout():
     task = tasks.Arithmetic("sum", width=4)
     options = {"both": True, "examples": 100, "dropout": 0.2}

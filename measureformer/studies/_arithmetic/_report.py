@@ -1,5 +1,6 @@
 """The claims, tables and figure of the arithmetic study."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -93,8 +94,8 @@ def claims(rows: list[Row]) -> list[Claim]:
     verdicts = [right for row in covered for *_, right in _directions(row) if right is not None]
     table = Claim.check(
         "wrong-predictions",
-        f"Of {len(verdicts)} combinations of task, encoding and direction, each comes out as the "
-        "paper's table says: the number that do not.",
+        f"Of {len(verdicts)} combinations of task, encoding and direction on which all seeds "
+        "agree, each comes out as the paper's table says: the number that do not.",
         verdicts.count(False),
         source=f"{_PAPER}; the relative encoding is ours",
         high=0 if verdicts else None,
@@ -104,10 +105,15 @@ def claims(rows: list[Row]) -> list[Claim]:
 
 def _directions(row: Row) -> Iterator[tuple[float | None, bool, bool | None]]:
     """Yield the score, the prediction and whether that is right, downward and then upward."""
-    for direction, score in (("downward", _worst_shorter(row)), ("upward", _next_length(row))):
-        predicted = row["predicted"][direction]
-        is_tested = row["fitted"] and score is not None
-        yield score, predicted, predicted == ((score or 0) >= _GENERALIZES) if is_tested else None
+    for direction, score in (("downward", _worst_shorter), ("upward", _next_length)):
+        predicted, median = row["predicted"][direction], score(row)
+        outcomes = {(each or 0) >= _GENERALIZES for each in _by_seed(row, score)}
+        is_decided = row["fitted"] and median is not None and len(outcomes) == 1
+        yield median, predicted, predicted in outcomes if is_decided else None
+
+
+def _by_seed(row: Row, score: _Score) -> list[Any]:
+    return [score(row | run) for run in row["runs"]]
 
 
 def _row_claims(row: Row) -> Iterator[Claim]:
@@ -117,16 +123,21 @@ def _row_claims(row: Row) -> Iterator[Claim]:
     else:
         checks = _CLAIMS[row["name"], row["encoding"]]
     subject = f"{row['name'].capitalize()}, {row['encoding']} positions"
-    source = {"absolute": _PAPER, "relative": f"ours, with the prediction of {_PAPER}"}
+    is_published = row["encoding"] == "absolute" and row["group"] != "longer"
+    source = _PAPER if is_published else f"ours, with the prediction of {_PAPER}"
+    if row["encoding"] == "rotary":
+        source = "ours"
     for name, score, limits in checks:
-        if row["fitted"]:
-            statement = f"{subject}: {_SCORES[score]}.{_ADAPTED.get(name, '')}"
-            who = source.get(row["encoding"], "ours")
-            if row["group"] == "longer":
-                who = source["relative"]
-            yield Claim.check(name, statement, score(row), source=who, **limits)
-        else:
+        if not row["fitted"]:
             yield Claim.check(name, f"{subject}: not fitted, so no claim. Raise effort.", None)
+            continue
+        statement = f"{subject}: {_SCORES[score]}.{_ADAPTED.get(name, '')}"
+        claim = Claim.check(name, statement, score(row), source=source, **limits)
+        each = _by_seed(row, score)
+        if len({Claim.check(name, "", value, **limits).holds for value in each}) > 1:
+            statement += f" Its seeds give {min(each):.3g} to {max(each):.3g}, so no verdict."
+            claim = dataclasses.replace(claim, statement=statement, holds=None)
+        yield claim
 
 
 def sections(rows: list[Row]) -> list[Section]:
@@ -140,7 +151,8 @@ def sections(rows: list[Row]) -> list[Section]:
             "Predicted beside measured",
             "Each model trains on problems whose longer operand has exactly n digits. Scores are "
             "percentages of exact answers, as medians over seeds. Shorter is the worst length "
-            f"below n, and longer is n + 1. A model generalizes if it scores {_GENERALIZES:.0%}.",
+            f"below n, and longer is n + 1. A model generalizes if it scores {_GENERALIZES:.0%}, "
+            "and a prediction is called right or wrong only if all seeds agree.",
             Table(
                 ["task", "encoding", "n", "fit", "shorter", "predicted", "longer", "predicted"],
                 [_prediction(row) for row in grid],
@@ -151,7 +163,7 @@ def sections(rows: list[Row]) -> list[Section]:
     if moduli:
         columns = ["task", "fit", "at n + 1", "at n + 2", "formula", "truncation at n + 2"]
         text = (
-            "Absolute positions. The formula is `Arithmetic.predicted_accuracy`, which for sums is "
+            "Absolute positions. The formula is Arithmetic.predicted_accuracy, which for sums is "
             "gcd(p, 10ⁿ)/p. The last column is what the exactly truncated function scores on the "
             "same problems."
         )
@@ -217,6 +229,7 @@ def _figure(grid: list[Row], moduli: list[Row]) -> "Figure":
         ax.bar(labels, _percent(measured), color=PROVEN, label="absolute")
         formula = _percent([row["formula"] for row in moduli])
         ax.plot(labels, formula, "k_", markersize=18, label="predicted")
+        ax.tick_params(axis="x", labelsize="x-small")
         ax.set(title="modulo p, at n + 2 digits", xlabel="p", ylabel="% exact", ylim=(-5, 105))
         ax.legend(fontsize="small")
     for ax in axes[count:]:

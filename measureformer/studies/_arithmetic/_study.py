@@ -25,7 +25,8 @@ def arithmetic(
     """Train on n-digit arithmetic, test at other lengths, and compare with Xu et al. (2407.17963).
 
     Most scores are medians over 3 seeds. A model that has not fitted its training length proves
-    nothing by failing at another, so it is marked and makes no claim.
+    nothing by failing at another, so it is marked and makes no claim. Nor is there a verdict where
+    the seeds disagree.
 
     Args:
         scale: "smoke" trains one tiny model. "default" covers sums with absolute and relative
