@@ -90,4 +90,5 @@ def _expected(claim: Claim) -> str:
 
 
 def _verdict(claim: Claim) -> str:
-    return {True: "holds", False: "FAILS", None: "finding"}[claim.holds]
+    neither = "undecided" if claim.expected else "finding"
+    return {True: "holds", False: "FAILS", None: neither}[claim.holds]

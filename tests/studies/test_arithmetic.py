@@ -121,7 +121,9 @@ def test_there_is_a_verdict_only_where_all_seeds_agree(monkeypatch, longer, hold
         return scores
 
     monkeypatch.setattr(_arithmetic, "run_trial", lucky)
-    claims = {claim.name: claim for claim in studies.arithmetic().claims}
+    report = studies.arithmetic()
+    claims = {claim.name: claim for claim in report.claims}
+    assert ("undecided" in report.to_html()) == (holds is None)
     assert (claims["mod-101"].measured, claims["mod-101"].holds) == (np.median(longer), holds)
     assert claims["wrong-predictions"].holds == (holds is None)
     assert f"Of {combinations} " in claims["wrong-predictions"].statement
