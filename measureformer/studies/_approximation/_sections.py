@@ -52,6 +52,8 @@ def _by_size(runs: Runs, settings: Settings) -> Section:
         ax.axhline(widest["approximation"], color=WITNESSED, ls=":", label="approximation")
         ax.loglog(sizes, widest["iid"], color=REFERENCE, lw=1, label="N draws from G(μ)")
         ax.loglog(sizes, found["mlp"]["total"], "--", color=REFERENCE, label="total, no attention")
+        ax.set_xticks(sizes, map(str, sizes))
+        ax.set_xticks([], minor=True)
         ax.set(title=target, xlabel="sample size N")
         at_largest = [widest[name][-1] for name in ("total", "sampling", "iid")]
         rows.append([target, *at_largest, found["slope"], found["gain_over_mlp"]])
