@@ -19,6 +19,7 @@ from measureformer._base._figures import (
     literal,
     panels,
     png,
+    tick_at,
 )
 from measureformer._base._files import (
     read_within,
@@ -67,6 +68,7 @@ __all__ = [
     "side_by_side",
     "stage",
     "static",
+    "tick_at",
     "track",
     "true_float64",
     "write_atomically",

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from measureformer._base._printing import printable
@@ -32,6 +33,13 @@ def panels(
     figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False, **options)
     return figure, [_tidy(ax) for ax in grid.flat]
+
+
+def tick_at(ax: "Axes", places: Iterable[float], label: str = "{}") -> None:
+    """Tick the x axis only at `places`. A narrow log axis's own labels would collide."""
+    ticks = list(places)
+    ax.set_xticks(ticks, map(label.format, ticks))
+    ax.set_xticks([], minor=True)
 
 
 def literal(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from measureformer import probes
-from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels
+from measureformer._base import PROVEN, REFERENCE, WITNESSED, panels, tick_at
 from measureformer.inspection._findings import BOUND_NAMES, METRICS, Answer, Block, Response
 from measureformer.results import show_log
 
@@ -113,8 +113,7 @@ def growth(blocks: list[Block]) -> "Figure":
             ax.plot(lengths, curve, "o-", color=depth.to_rgba(np.array(block.index)), markersize=4)
         ax.set(xlabel="tokens", title=metric.upper(), xscale="log")
         ax.set_yscale("log" if np.min(curves) > 0 else "linear")
-        ax.set_xticks(lengths, map(str, lengths))
-        ax.set_xticks([], minor=True)
+        tick_at(ax, lengths)
     axes[0].set_ylabel("witnessed constant of the sublayer")
     figure.colorbar(depth, ax=axes, label="layer", ticks=ticker.MaxNLocator(integer=True))
     return figure

@@ -20,6 +20,7 @@ from measureformer._base import (
     axes,
     require_key,
     require_sizes,
+    tick_at,
     track,
 )
 from measureformer.core import Attention, Cloud, Layer, Measure, require_measure, walk
@@ -84,8 +85,7 @@ class Compression(Result):
                 exponent = self.log_bound.max() / math.log(10)
                 ax.plot([], [], color=PROVEN, label=f"proven bound: up to $10^{{{exponent:.1f}}}$")
         ax.set_xscale("log")
-        ax.set_xticks(self.sizes, [str(size) for size in self.sizes])
-        ax.set_xticks([], minor=True)
+        tick_at(ax, self.sizes)
         if largest > 0:
             ax.set_yscale("log", nonpositive="mask")
             if np.ptp(np.log10(ax.get_ylim())) < 2.5:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from measureformer._base import FITTED, WITNESSED, Result, axes, require_sizes
+from measureformer._base import FITTED, WITNESSED, Result, axes, require_sizes, tick_at
 from measureformer.core import Measure
 
 if TYPE_CHECKING:
@@ -63,9 +63,8 @@ class Scaling(Result):
         if np.all(np.abs(logs[:2]) < 600):
             x, y, line = np.exp(logs)
             ax.set(xlabel=self.x_label, ylabel=self.y_label, xscale="log", yscale="log")
-            if np.ptp(self.log_x) < math.log(1000):  # matplotlib's own labels would collide
-                ax.set_xticks([x.min(), x.max()], [f"{x.min():.4g}", f"{x.max():.4g}"])
-                ax.tick_params(axis="x", which="minor", labelbottom=False)
+            if np.ptp(self.log_x) < math.log(1000):
+                tick_at(ax, [x.min(), x.max()], "{:.4g}")
         else:
             x, y, line = logs / math.log(10)
             ax.set(xlabel=f"log₁₀ of {self.x_label}", ylabel=f"log₁₀ of {self.y_label}")

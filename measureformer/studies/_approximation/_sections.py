@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels
+from measureformer._base import FITTED, PROVEN, REFERENCE, WITNESSED, panels, tick_at
 from measureformer.results import Section, Table
 from measureformer.studies._approximation._planar import SIZES, TOKENS
 from measureformer.studies._approximation._task import FLOOR
@@ -23,8 +23,7 @@ def _by_width(runs: Runs, settings: Settings) -> Section:
         errors = [model["approximation"] for model in found["transformers"]]
         ax.loglog(settings.widths, errors, "o-", color=WITNESSED, label="transformer")
         ax.axhline(found["mlp"]["approximation"], color=REFERENCE, ls="--", label="no attention")
-        ax.set_xticks(settings.widths, map(str, settings.widths))
-        ax.set_xticks([], minor=True)
+        tick_at(ax, settings.widths)
         ax.set(title=target, xlabel="width")
         rows.append([target, *errors, found["mlp"]["approximation"]])
     axes[0].set(ylabel="approximation error in W1")
@@ -52,8 +51,7 @@ def _by_size(runs: Runs, settings: Settings) -> Section:
         ax.axhline(widest["approximation"], color=WITNESSED, ls=":", label="approximation")
         ax.loglog(sizes, widest["iid"], color=REFERENCE, lw=1, label="N draws from G(μ)")
         ax.loglog(sizes, found["mlp"]["total"], "--", color=REFERENCE, label="total, no attention")
-        ax.set_xticks(sizes, map(str, sizes))
-        ax.set_xticks([], minor=True)
+        tick_at(ax, sizes)
         ax.set(title=target, xlabel="sample size N")
         at_largest = [widest[name][-1] for name in ("total", "sampling", "iid")]
         rows.append([target, *at_largest, found["slope"], found["gain_over_mlp"]])

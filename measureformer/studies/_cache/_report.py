@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from measureformer._base import REFERENCE, literal, panels
+from measureformer._base import REFERENCE, literal, panels, tick_at
 from measureformer.results import Claim, Section, Table
 from measureformer.studies._cache._trial import HEADLINE, MATCHING, OURS, SNAPKV, WHOLE
 
@@ -119,8 +119,7 @@ def _curves(prompts: Prompts) -> "Figure":
                 ax.plot(factors, means, "o-", label=method, linewidth=2.5 if method == OURS else 1)
             ax.set(xscale="log", xlabel="share of the entries kept", ylabel=_COLUMNS[score])
             ax.set_title(literal(model.rpartition("/")[2]))
-            ax.set_xticks(factors, [f"1/{factor}" for factor in factors])
-            ax.set_xticks([], minor=True)
+            tick_at(ax, factors, "1/{}")
         kl.set_yscale("log")
         recall.axhline(_mean(texts, WHOLE, "recall"), color=REFERENCE, linestyle="--", label=WHOLE)
     figure.legend(*axes[1].get_legend_handles_labels(), loc="outside lower center", ncols=4)

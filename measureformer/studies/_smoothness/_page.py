@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from measureformer._base import REFERENCE, literal, panels
+from measureformer._base import REFERENCE, literal, panels, tick_at
 from measureformer.results import Section, Table
 
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ def _figure(curves: list[dict[str, Any]]) -> "Figure":
         ax.plot(lengths, guide, color=REFERENCE, linewidth=2.5, alpha=0.5)
         ax.annotate(formula, (lengths[-1], guide[-1]), (-14, -18), textcoords="offset points")
         ax.set(xlabel="tokens, n", title=title, xscale="log", yscale="log")
-        ax.set_xticks(lengths, map(str, lengths))
-        ax.set_xticks([], minor=True)
+        tick_at(ax, lengths)
     axes[0].set_ylabel("witnessed constant")
     handles, labels = axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=len(models), frameon=False)
