@@ -1,9 +1,11 @@
-"""Where JAX computes."""
+"""Where JAX computes, and what its floats can do there."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def platform() -> str:
@@ -12,9 +14,27 @@ def platform() -> str:
     return device if isinstance(device, str) else device.platform
 
 
+def float_limits(dtype: Any) -> Any:
+    """Return the `finfo` that work on the device can rely on.
+
+    A TPU's float64 is a pair of float32s. It has their range, and no promise of more precision.
+    """
+    is_imitated = dtype == jnp.float64 and platform() == "tpu"
+    return jnp.finfo(jnp.float32 if is_imitated else dtype)
+
+
 @contextlib.contextmanager
 def true_float64() -> Iterator[None]:
     """Enable float64 in this block. A TPU only imitates it, so there the work goes to the host."""
     host = jax.default_device("cpu") if platform() == "tpu" else contextlib.nullcontext()
     with jax.enable_x64(True), host:
         yield
+
+
+def is_tied_to_tpu(arrays: Iterable[Any]) -> bool:
+    """Whether work on these concrete arrays would stay on a TPU, whatever the default device."""
+    if platform() != "tpu":
+        return False
+    is_compiling = isinstance(jax.device_put(0.0), jax.core.Tracer)
+    committed = (array for array in arrays if getattr(array, "committed", False))
+    return is_compiling or any(chip.platform == "tpu" for x in committed for chip in x.devices())

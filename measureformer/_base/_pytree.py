@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 import jax
 import wadler_lindig as wl
 
-from measureformer._base._platform import platform, true_float64
+from measureformer._base._platform import is_tied_to_tpu, platform, true_float64
 from measureformer._base._printing import Printed, as_shapes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -56,7 +56,7 @@ def keeps_float64(method: F) -> F:
         wide = any(isinstance(leaf, jax.Array) and leaf.dtype == "float64" for leaf in leaves)
         if not (wide and is_concrete(leaves)):
             return method(*args, **kwargs)
-        with true_float64():
+        with jax.enable_x64(True) if is_tied_to_tpu(leaves) else true_float64():
             return method(*args, **kwargs)
 
     return cast(F, wrapper)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete
+from measureformer._base import float_limits, is_concrete
 
 Array = Any  # of NumPy or of JAX
 T = TypeVar("T")
@@ -46,9 +46,14 @@ def special(array: Array) -> ModuleType:
     return scipy.special if library(array) is np else jax.scipy.special
 
 
+def limits(array: Array) -> Any:
+    """Return the `finfo` of an array's floats, on the host or on the device."""
+    return np.finfo(array.dtype) if library(array) is np else float_limits(array.dtype)
+
+
 def epsilon(array: Array) -> float:
     """Return the relative spacing of an array's floats."""
-    return float(np.finfo(array.dtype).eps)
+    return float(limits(array).eps)
 
 
 def slack(array: Array) -> float:
@@ -58,7 +63,7 @@ def slack(array: Array) -> float:
 
 def tiny(array: Array) -> float:
     """Return a floor that is far below any size that matters, and far above underflow."""
-    return float(np.finfo(array.dtype).tiny) ** 0.6
+    return float(limits(array).tiny) ** 0.6
 
 
 def root(squares: Array) -> Array:

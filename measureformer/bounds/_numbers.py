@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete, platform, require_numbers
+from measureformer._base import float_limits, is_concrete, platform, require_numbers
 from measureformer.bounds._arrays import Array, constant, epsilon, library
 
 # log 0 = -inf and overflow to inf are both meant: they stand for "no effect" and "no bound".
@@ -71,7 +71,7 @@ def _host_times(first: Array, second: Array) -> Array:
 
 
 def _traced_times(first: Array, second: Array) -> Array:
-    least = jnp.finfo(jnp.result_type(first, second)).tiny  # XLA flushes anything smaller to 0
+    least = float_limits(jnp.result_type(first, second)).tiny  # XLA flushes anything smaller to 0
     return jnp.where((first == 0) | (second == 0), 0.0, jnp.maximum(first * second, least))
 
 
@@ -132,7 +132,7 @@ def sqrt(squares: Array) -> Array:
     """Return a square root. A traced one allows for squares that underflowed."""
     if library(squares) is np:
         return np.sqrt(squares)
-    least = 16 * jnp.finfo(squares.dtype).tiny
+    least = 16 * float_limits(squares.dtype).tiny
     return jnp.sqrt(jnp.where(squares < least, least, squares))
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete
+from measureformer._base import float_limits, is_concrete
 
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469057e-4
@@ -169,10 +169,11 @@ def near_origin(points: jax.Array, real: jax.Array) -> jax.Array:
 
 def power_of_two(size: jax.Array) -> jax.Array:
     """Return the one just below `size`, well inside its type's range. Dividing by it is exact."""
-    info = jnp.finfo(size.dtype)
+    info = float_limits(size.dtype)
     size = jnp.clip(jax.lax.stop_gradient(size), 2.0 ** (info.minexp + 8), 2.0 ** (info.maxexp - 8))
-    bits = jax.lax.bitcast_convert_type(size, f"int{info.bits}")
-    return jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
+    bits = jax.lax.bitcast_convert_type(size.astype(info.dtype), f"int{info.bits}")
+    power = jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, info.dtype)
+    return power.astype(size.dtype)
 
 
 def as_positions(positions: Any, n: int) -> jax.Array:
@@ -236,7 +237,11 @@ def _checked_weights(given: np.ndarray, name: str) -> np.ndarray:
 def _relative_logs(weights: Any, xp: Any) -> Any:
     """Return log(w / max w), with no underflow, and no rounding that grows with their unit."""
     empty = weights == 0
-    mantissas, exponents = xp.frexp(xp.where(empty, 1, weights))
+    positive = xp.where(empty, 1, weights)
+    if xp is jnp and float_limits(weights.dtype).dtype != weights.dtype:
+        # A TPU's compiler refuses the shifts in this frexp, and its float64 has digits to spare.
+        return jnp.where(empty, -math.inf, jnp.log(positive) - jnp.log(weights.max()))
+    mantissas, exponents = xp.frexp(positive)
     logs, top = xp.log(mantissas), xp.argmax(weights)
     steps = (exponents - exponents[top]).astype(weights.dtype)
     rest = (logs - logs[top]) + steps * _LN2_LOW
@@ -248,7 +253,8 @@ def _kept_unequal(logs: Any, given: Any, xp: Any) -> Any:
     fixed = logs if xp is np else jax.lax.stop_gradient(logs)
     real, top = fixed > -math.inf, fixed.max()
     lighter = real & (given < given.max()) & xp.all(~real | (fixed == top))
-    return xp.where(lighter, logs + (xp.nextafter(top, 2 * top) - top), logs)
+    held = top if xp is np else top.astype(float_limits(top.dtype).dtype)
+    return xp.where(lighter, logs + (xp.nextafter(held, 2 * held) - held), logs)
 
 
 def _is_too_coarse(given: np.ndarray, stored: np.ndarray) -> bool:

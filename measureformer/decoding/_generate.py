@@ -7,7 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete, require_key, require_not_negative, require_sizes
+from measureformer._base import (
+    float_limits,
+    is_concrete,
+    require_key,
+    require_not_negative,
+    require_sizes,
+)
 from measureformer.core import TokenModel
 from measureformer.decoding import _model
 from measureformer.decoding._cache import Cache, library
@@ -147,7 +153,7 @@ def _choose(key: jax.Array, scores: jax.Array, temperature: float) -> tuple[jax.
     is_sound = jnp.isfinite(top[:, 0]) & ~jnp.isnan(scores).any(axis=1)
     cooled = jnp.where(jnp.isneginf(scores), scores, (scores - top) / temperature)
     tokens = jax.lax.cond(
-        temperature >= jnp.finfo(scores.dtype).tiny,
+        temperature >= float_limits(scores.dtype).tiny,
         lambda: jax.random.categorical(draw, cooled),
         lambda: scores.argmax(axis=1),
     )

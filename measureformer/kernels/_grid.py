@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from measureformer._base import float_limits
 from measureformer.kernels._scores import finite_shift
 from measureformer.kernels._tiles import cut, with_ones
 
@@ -85,13 +86,13 @@ def typical_value(v: Array, log_weights: Array) -> Array:
 
 def tolerance(dtype: np.dtype) -> float:
     """The error that a grid may make in the output, as a share of its size."""
-    return 2e-5 if jnp.finfo(dtype).bits == 32 else 1e-9
+    return 2e-5 if float_limits(dtype).bits == 32 else 1e-9
 
 
 def too_faint(q: Array, k: Array) -> Array:
     """Whether the scores vary so little that a grid's rounding would swamp their derivatives."""
     variation = (jnp.abs(q).max(axis=0) * jnp.ptp(k, axis=0)).max()
-    rounding = 4 * jnp.finfo(k.dtype).eps
+    rounding = 4 * float_limits(k.dtype).eps
     return (variation > 0) & (variation * _SLACK * tolerance(k.dtype) < rounding)
 
 
@@ -99,7 +100,7 @@ def resolves(size: int, k: Array, v: Array, log_weights: Array) -> Array:
     """Whether this grid is estimated to give the output to within `tolerance`."""
     typical = typical_value(v, log_weights)
     out, log_total, mass = evaluate(size, k, v - typical, log_weights)
-    number = jnp.finfo(k.dtype)
+    number = float_limits(k.dtype)
     share, rounding = tolerance(k.dtype), 4 * number.eps
     axes = tuple(range(1, out.ndim))
     out_size = jnp.abs(out + jnp.expand_dims(typical[0], axes)).mean(axes)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from measureformer._base import float_limits
 from measureformer.kernels._scores import finite_shift
 
 ScoreBias = Callable[[Array, Array, Array, Array], ArrayLike]
@@ -260,7 +261,7 @@ def rescaling_values(backend: Callable[..., Array]) -> Callable[..., Array]:
 def _unit(v: Array) -> Array:
     """A power of two for each coordinate of the values, which is 1 unless they are extreme."""
     size = jnp.abs(jax.lax.stop_gradient(v)).max(axis=0, keepdims=True)
-    step = 2.0 ** (jnp.finfo(size.dtype).maxexp // 4)
+    step = 2.0 ** (float_limits(size.dtype).maxexp // 4)
     is_huge, is_tiny = size > step**3, (size > 0) & (size < step**-2)
     return jnp.where(is_huge, step, jnp.where(is_tiny, 1 / step, 1))
 

@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from measureformer._base import float_limits
+
 # Up to this size, rounding a score to one float32 costs its share less than half precision does.
 LARGEST_HALF_SCORE = 2.0**12
 
@@ -59,7 +61,7 @@ def add_up(products: Array, log_weights: Array, bias: Array | None = None) -> Sc
         biased = _two_sum(score.high, bias)
         score, absent = _two_sum(biased.high, biased.low + score.low), absent | (bias == -jnp.inf)
     # A score that overflows downwards has no share, but it must not pass for an absent key.
-    lowest = jnp.full_like(products, jnp.finfo(products.dtype).min)
+    lowest = jnp.full_like(products, float_limits(products.dtype).min)
     high = jnp.where(score.high == -jnp.inf, lowest, score.high)
     return Score(jnp.where(absent, _minus_infinity(high), high), score.low)
 

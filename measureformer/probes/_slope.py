@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from measureformer._base import is_concrete, keeps_float64, require_key, require_sizes
+from measureformer._base import float_limits, is_concrete, keeps_float64, require_key, require_sizes
 from measureformer.core import Measure, require_measure, unfrozen
 from measureformer.probes._checks import differentiating, holds_tracers
 from measureformer.probes._distance import POWERS
@@ -76,7 +76,7 @@ def _slope(
     f: Map, key: jax.Array, mu: Measure, free: Any, metric: str, tries: int, screened: bool
 ) -> jax.Array:
     dtype = jnp.promote_types(mu.points.dtype, jnp.float32)
-    mu, kind = mu.replace(points=mu.points.astype(dtype)), jnp.finfo(dtype)
+    mu, kind = mu.replace(points=mu.points.astype(dtype)), float_limits(dtype)
     # Lighter atoms would overflow the rates' squares.
     jacobian = linearize(f, mu, free & (mu.weights > kind.tiny ** (1 / 3)))
     fixed = lax.stop_gradient(jacobian)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete, keeps_float64, require_sizes
+from measureformer._base import float_limits, is_concrete, keeps_float64, require_sizes
 from measureformer.core import Measure, as_points, near_origin, power_of_two, require_measure
 
 _MAX_STEPS = 50
@@ -163,7 +163,7 @@ def _nearest(x: jax.Array, centres: jax.Array, in_use: jax.Array) -> jax.Array:
     origin = jnp.where(in_use[:, None], centres, 0).sum(0) / jnp.maximum(in_use.sum(), 1)
     shifted = centres - origin[None]
     norms = jnp.where(in_use, jnp.sum(shifted**2, axis=1), jnp.inf)
-    surely = 1 - (x.shape[1] + 8) * float(jnp.finfo(x.dtype).eps)
+    surely = 1 - (x.shape[1] + 8) * float(float_limits(x.dtype).eps)
 
     def by_product(point: jax.Array) -> jax.Array:
         """Far faster, but it cancels digits, so it only rules centres out. The rest subtract."""

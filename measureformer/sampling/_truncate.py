@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from measureformer._base import keeps_float64, require_positive
+from measureformer._base import float_limits, keeps_float64, require_positive
 from measureformer.core import Measure, moved, require_measure
 
 
@@ -28,7 +28,7 @@ def truncate(mu: Measure, radius: float) -> Measure:
 def _project(points: jax.Array, radius: jax.Array) -> jax.Array:
     # Dividing by the largest coordinate keeps the squares of heavy-tailed atoms finite.
     largest = jax.lax.stop_gradient(jnp.abs(points).max(axis=1, keepdims=True))
-    largest = jnp.minimum(largest, jnp.finfo(points.dtype).max / 8)  # or 1/largest is flushed to 0
+    largest = jnp.minimum(largest, float_limits(points.dtype).max / 8)  # or 1/largest is flushed
     scaled = jnp.where(largest > 0, points / jnp.where(largest > 0, largest, 1), 1)
     length = jnp.linalg.norm(scaled, axis=1, keepdims=True)
     projected = (radius * (scaled / length)).astype(points.dtype)

@@ -53,6 +53,7 @@ class Strategy:
     iterates: bool  # whether it goes on to Sinkhorn's iteration
     on_host: bool  # whether the host finishes what is left
     dtype: np.dtype  # of the result
+    held_as: np.dtype  # whose numbers the device holds exactly: float32 for a TPU's float64
     weight_eps: float  # of the type that stored the log-weights
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from measureformer._base import static
+from measureformer._base import float_limits, static
 from measureformer.core import Measure, power_of_two
 from measureformer.transport import _sums
 from measureformer.transport._measures import padded_to_multiple, placement_of
@@ -72,12 +72,13 @@ class Costs:
 
     @property
     def roundoff(self) -> float:
-        return float(jnp.finfo(self.dtype).eps) / 2
+        return float(float_limits(self.dtype).eps) / 2
 
     @property
     def underflow(self) -> float:
         """More than any cost, or any mass times a cost, that was flushed to zero."""
-        return 4 * (float(jnp.finfo(self.dtype).tiny) * self.x.coordinates.points.shape[1]) ** 0.5
+        least = float(float_limits(self.dtype).tiny)
+        return 4 * (least * self.x.coordinates.points.shape[1]) ** 0.5
 
     @property
     def relative_error(self) -> float:
@@ -180,7 +181,7 @@ class Costs:
 
         def visit(tile: Tile, _: None, other: jax.Array) -> tuple[jax.Array, None]:
             gains = other - tile.low
-            peak = jnp.maximum(gains.max(tile.axis), jnp.finfo(self.dtype).min)
+            peak = jnp.maximum(gains.max(tile.axis), float_limits(self.dtype).min)
             terms = jnp.exp((gains - jnp.expand_dims(peak, tile.axis)) * (1 / epsilon))
             return peak + epsilon * jnp.log(terms.sum(tile.axis)), None
 
@@ -272,7 +273,7 @@ def _prepare(
     flushed = _flushed(points[0], unit, axis_name) + _flushed(points[1], unit, axis_name)
     points, position_cost = [p / unit for p in points], position_cost / unit
 
-    least = float(jnp.finfo(dtype).tiny) ** 0.75  # keeps every real atom in the support
+    least = float(float_limits(dtype).tiny) ** 0.75  # keeps every real atom in the support
     masses = [
         jnp.where(support, jnp.maximum(jnp.exp(side.log_weights), least), 0)
         for support, side in zip(supports, (x, y), strict=True)
@@ -303,8 +304,8 @@ def _prepare(
 
 def _flushed(points: jax.Array, unit: jax.Array, axis_name: str | None) -> Any:
     """How far, in units, the points move when XLA takes their subnormal coordinates for 0."""
-    info = jnp.finfo(points.dtype)
-    size_bits = jax.lax.bitcast_convert_type(points, f"uint{info.bits}") << 1
+    info = float_limits(points.dtype)
+    size_bits = jax.lax.bitcast_convert_type(points.astype(info.dtype), f"uint{info.bits}") << 1
     lost = (jax.lax.optimization_barrier(size_bits) != 0) & (points / unit == 0)
     least = float(info.tiny) * points.shape[1] ** 0.5 / jnp.minimum(unit, 1)
     return jnp.where(_sums.largest(lost, axis_name), 2 * least, 0)

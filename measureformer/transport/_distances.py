@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import is_concrete, keeps_float64, platform, require_not_negative
+from measureformer._base import (
+    float_limits,
+    is_concrete,
+    keeps_float64,
+    platform,
+    require_not_negative,
+)
 from measureformer.core import Measure, have_same_weights
 from measureformer.transport import _host, _iterative, _simplex
 from measureformer.transport._bracket import Bracket, Parameters, Strategy
@@ -110,14 +116,18 @@ def problem(
     # Compiled code on a mesh does not gather the atoms onto one host, if it has the choice.
     stays_on_mesh = placement_of(mu, nu) is not None and not eager and power == 1
     on_host = method == "exact" or (method == "auto" and not stays_on_mesh)
-    may_use_device = method == "auto" and power == 1 and _is_worth_the_device(mu, nu, rtol)
+    dtype = working_dtype(mu, nu)
+    held_as = float_limits(dtype).dtype
+    may_use_device = method == "auto" and power == 1 and held_as == dtype
+    may_use_device = may_use_device and _is_worth_the_device(mu, nu, rtol)
     iterates = not on_host or (may_use_device and _iterates(mu, nu, rtol, eager))
     on_device = iterates or (may_use_device and not eager and len(mu.points) == len(nu.points))
     if method == "exact":
         _check_size(mu, nu)
-    weight_eps = max(float(jnp.finfo(side.log_weights.dtype).eps) for side in (mu, nu))
-    dtype = working_dtype(mu, nu)
-    strategy = Strategy(method, power, eager, on_device, iterates, on_host, dtype, weight_eps)
+    weight_eps = max(float(float_limits(side.log_weights.dtype).eps) for side in (mu, nu))
+    strategy = Strategy(
+        method, power, eager, on_device, iterates, on_host, dtype, held_as, weight_eps
+    )
     return strategy, mu, nu, parameters
 
 

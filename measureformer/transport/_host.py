@@ -81,15 +81,14 @@ def _widened(
         allowance += upper * 2.0**-24  # under jit, this cost has been rounded too
     if not strategy.eager and (upper + allowance > 0 or _is_tiny(mu.points) or _is_tiny(nu.points)):
         # On XLA's threads, NumPy too takes subnormal numbers for 0.
-        flushed = 4 * np.longdouble(np.finfo(strategy.dtype).tiny) * mu.points.shape[1] ** 0.5
+        flushed = 4 * np.longdouble(np.finfo(strategy.held_as).tiny) * mu.points.shape[1] ** 0.5
         allowance, floor = allowance + flushed, floor + 2 * flushed
 
     with np.errstate(over="ignore", under="ignore"):
         value = strategy.dtype.type(lower / 2 + upper / 2)
     near_zero = upper + allowance <= floor
-    lower, upper = _exact.rounded_outwards(
-        np.maximum(lower - allowance, 0), upper + allowance, strategy.dtype
-    )
+    interval = np.maximum(lower - allowance, 0), upper + allowance
+    lower, upper = map(strategy.dtype.type, _exact.rounded_outwards(*interval, strategy.held_as))
     closed = near_zero or float(upper) - float(lower) <= float(parameters.rtol) * float(upper)
     return Bracket(lower, upper, value, np.isfinite(upper) & closed)  # type: ignore[arg-type]
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from measureformer._base import float_limits
 from measureformer.core import Measure
 from measureformer.transport import _sums
 from measureformer.transport._bracket import Bracket, Parameters, Strategy, weight_allowance
@@ -70,7 +71,7 @@ def bracket(
 
 def _unscaled(costs: Costs, lower: jax.Array, upper: jax.Array) -> tuple[jax.Array, ...]:
     """The bounds and their midpoint in the caller's unit, where they may overflow or be flushed."""
-    info = jnp.finfo(costs.dtype)
+    info = float_limits(costs.dtype)
     middle = costs.unit * (lower / 2 + upper / 2)
     lower = jnp.minimum(costs.unit * lower, info.max)
     return lower, jnp.where(upper > 0, jnp.maximum(costs.unit * upper, info.tiny), 0), middle
@@ -219,7 +220,7 @@ def _primal_value(costs: Costs, flow: Flow) -> jax.Array:
     sides = (costs.x, flow.sent), (costs.y, flow.received)
     left = [jnp.maximum(side.mass - moved, 0) for side, moved in sides]
     amounts = [costs.total(mass)[0] for mass in left]
-    amount = jnp.maximum(jnp.maximum(*amounts), jnp.finfo(costs.dtype).tiny)
+    amount = jnp.maximum(jnp.maximum(*amounts), float_limits(costs.dtype).tiny)
     value = costs.total(flow.spent)[0] + costs.total(left[0] * costs.times(left[1] / amount))[0]
     for (side, moved), mass, share in zip(sides, left, reversed(amounts), strict=True):
         astray = jnp.abs(side.mass - moved - mass * (share / amount))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from measureformer._base import float_limits
 from measureformer.transport._costs import Costs, Marginal, Tile
 from measureformer.transport._sums import staged_sum
 
@@ -112,7 +113,7 @@ def _balance(
 
         def newton(_: jax.Array, offsets: jax.Array) -> jax.Array:
             split = shares * jnp.exp(offsets)[None]
-            split /= jnp.maximum(split.sum(1, keepdims=True), jnp.finfo(a.dtype).tiny)
+            split /= jnp.maximum(split.sum(1, keepdims=True), float_limits(a.dtype).tiny)
             lack = wanted - a @ split
             links = ((a[:, None] * split).T @ split) * (1 - jnp.eye(_REGIONS, dtype=a.dtype))
             # Damping by the residual bounds the step of a region that is all but cut off.
@@ -183,7 +184,7 @@ def _column_sums(weights: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _inverse(sums: jax.Array) -> jax.Array:
-    return 1 / jnp.maximum(sums, float(jnp.finfo(sums.dtype).tiny) ** 0.75)
+    return 1 / jnp.maximum(sums, float(float_limits(sums.dtype).tiny) ** 0.75)
 
 
 def _relax(old: jax.Array, new: jax.Array, factor: Any) -> jax.Array:
