@@ -1,9 +1,9 @@
 """A sweep as a Mosaic kernel for Hopper GPUs.
 
 A block has up to two warpgroups that compute, with 64 rows each, and one that copies tiles of
-columns into shared memory ahead of them. They wait only for those tiles, so one's softmax can run
-while the other uses the tensor cores. Those have no float32 product, so a float32 matrix is held as
-three bfloat16 pieces and multiplied in six passes.
+columns into shared memory ahead of them. One's softmax can run while the other uses the tensor
+cores, and in the bfloat16 forward sweep a barrier makes them take turns. Those cores have no
+float32 product, so a float32 matrix is held as three bfloat16 pieces and multiplied in six passes.
 """
 
 import dataclasses
@@ -26,11 +26,12 @@ _COMPUTING_REGISTERS, _COPYING_REGISTERS = 240, 24
 
 
 class Schedule(NamedTuple):
-    """The warpgroups that compute, the columns in a tile, and the tiles in flight."""
+    """How a block is organised."""
 
-    groups: int
-    width: int
-    stages: int
+    groups: int  # that compute
+    width: int  # of a tile, in columns
+    stages: int  # or tiles in flight
+    takes_turns: bool = False  # for two groups, and a step of one `pairs` and then one `mix`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +40,23 @@ class _Unit:
 
     query_axis: int
     on_edge: Any
+    swap_roles: Callable[[], None] | None  # with the other group: tensor cores for softmax
 
     def pairs(self, row_matrix: Sequence[Any], column_matrix: Sequence[Any]) -> Array:
         columns = [_transposed(x) for x in column_matrix]
         # Every sweep must round a score alike, whichever side its queries are on.
-        return _accumulate(_factors(row_matrix, columns, mirrored=self.query_axis == 1))
+        factors = _factors(row_matrix, columns, mirrored=self.query_axis == 1)
+        return _accumulate(factors, meanwhile=self.swap_roles)
 
     def mix(self, tile: Array, column_matrix: Sequence[Any], onto: Array) -> Array:
         pieces = [tile.astype(jnp.bfloat16)]
         for _ in column_matrix[1:]:
             tile -= pieces[-1].astype(jnp.float32)
             pieces.append(tile.astype(jnp.bfloat16))
+        if self.swap_roles:
+            # The compiler must not put off the softmax until this group's turn has ended.
+            pieces, onto = lax.optimization_barrier((pieces, onto))
+            self.swap_roles()
         factors = _factors(pieces, column_matrix)
         # The tensor cores' sums are truncated, which float32 would notice over many tiles.
         return _accumulate(factors, onto) if len(pieces) == 1 else onto + _accumulate(factors)
@@ -75,12 +82,16 @@ def _factors(left: Sequence[Any], right: Sequence[Any], *, mirrored: bool = Fals
     return [(left[j], right[i]) if mirrored else (left[i], right[j]) for i, j in terms]
 
 
-def _accumulate(factors: list[tuple], onto: Array | None = None) -> Array:
-    """Σ a @ b on the tensor cores, added in place to `onto`."""
+def _accumulate(
+    factors: list[tuple], onto: Array | None = None, meanwhile: Callable[[], None] | None = None
+) -> Array:
+    """Σ a @ b on the tensor cores, added in place to `onto`. `meanwhile` runs while they work."""
 
     def add(accumulator: Any) -> None:
         for a, b in factors:
             plgpu.wgmma(accumulator, a, b)
+        if meanwhile:
+            meanwhile()
 
     def fresh(accumulator: Any) -> Array:
         add(accumulator)
@@ -122,11 +133,14 @@ def _schedule(sweep: Sweep, row_widths: list[int], column_widths: list[int]) -> 
         return None
     # Only the forward sweep in bfloat16 has the registers for 128 columns.
     is_light = sweep.dtype == jnp.bfloat16 and len(row_widths) == 1 and max(column_widths) <= 128
-    choices = [(2, 128, 2)] * is_light + [(2, 64, 2), (1, 64, 2), (1, 64, 1), (1, 32, 1)]
-    for groups, width, stages in choices:
-        elements = groups * _HEIGHT * sum(row_widths) + stages * width * sum(column_widths)
-        if 2 * _count_pieces(sweep) * elements <= _SHARED_BYTES:
-            return Schedule(groups, width, stages)
+    # Groups that take turns are half a step apart, so a third slot keeps a copy in flight.
+    light = [Schedule(2, 128, stages, takes_turns=True) for stages in (3, 2)]
+    others = [Schedule(2, 64, 2), Schedule(1, 64, 2), Schedule(1, 64, 1), Schedule(1, 32, 1)]
+    for plan in light * is_light + others:
+        held = plan.groups * _HEIGHT * sum(row_widths)
+        streamed = plan.stages * plan.width * sum(column_widths)
+        if 2 * _count_pieces(sweep) * (held + streamed) <= _SHARED_BYTES:
+            return plan
     return None
 
 
@@ -140,7 +154,7 @@ def run(sweep: Sweep, rows: Named, columns: Named, *, interpret: Any = None) -> 
 def _call(sweep: Sweep, rows: Named, columns: Named, interpret: Any) -> Named:
     plan = _schedule(sweep, _widths(rows), _widths(columns))
     assert plan is not None
-    (groups, width, stages), (heads, m) = plan, rows["position"].shape
+    (groups, width, stages, _), (heads, m) = plan, rows["position"].shape
     tiling = rows, columns, groups * _HEIGHT, width
     spans = sweep.spans(*tiling) + (sweep.interiors(*tiling) if sweep.mask else ())
     pieces = _count_pieces(sweep)
@@ -166,9 +180,10 @@ def _call(sweep: Sweep, rows: Named, columns: Named, interpret: Any) -> Named:
     inputs, structure = jax.tree.flatten((spans, rows, columns))
 
     def kernel(*refs: Any) -> None:
-        *arrays, row_buffers, column_buffers, consumed = refs
+        *arrays, row_buffers, column_buffers, consumed, turn = refs
         spans, rows, columns = jax.tree.unflatten(structure, arrays[: len(inputs)])
-        block = _Block.find(plan, spans, _Stream(columns, width, pieces, *column_buffers), consumed)
+        column_stream = _Stream(columns, width, pieces, *column_buffers)
+        block = _Block.find(plan, spans, column_stream, consumed, turn)
         outputs = dict(zip(sweep.sums, arrays[len(inputs) :], strict=True))
         row_stream, group = _Stream(rows, _HEIGHT, pieces, *row_buffers), lax.axis_index("group")
         pl.when(group < groups)(lambda: block.compute(sweep, group, row_stream, outputs))
@@ -181,6 +196,7 @@ def _call(sweep: Sweep, rows: Named, columns: Named, interpret: Any) -> Named:
             buffers(rows, groups, _HEIGHT),
             buffers(columns, stages, width),
             plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=groups),
         ],
         compiler_params=plgpu.CompilerParams(
             approx_math=sweep.rounded, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
@@ -236,6 +252,7 @@ class _Block:
     plan: Schedule
     columns: _Stream
     consumed: Any  # for each slot, a barrier that opens once every group has done with it
+    turn: Any  # a barrier at which the groups meet
     head: Array
     row: Array
     first: Array
@@ -243,15 +260,21 @@ class _Block:
     interior: list[Array]
 
     @classmethod
-    def find(cls, plan: Schedule, spans: Any, columns: _Stream, consumed: Any) -> "_Block":
+    def find(
+        cls, plan: Schedule, spans: Any, columns: _Stream, consumed: Any, turn: Any
+    ) -> "_Block":
         """The block that this thread belongs to."""
         tile, per_head = lax.axis_index("tile"), jnp.int32(spans[0].shape[1])
         head, row = lax.div(tile, per_head), lax.rem(tile, per_head)
         first, stop, *interior = (span[head, row] for span in spans)
-        return cls(plan, columns, consumed, head, row, first, stop, interior)
+        return cls(plan, columns, consumed, turn, head, row, first, stop, interior)
 
     def _slot(self, column: Array) -> Array:
         return lax.rem(column - self.first, jnp.int32(self.plan.stages))
+
+    def _meet(self) -> None:
+        plgpu.barrier_arrive(self.turn)
+        plgpu.barrier_wait(self.turn)
 
     def supply(self) -> None:
         """Refill each slot as soon as it is free."""
@@ -276,7 +299,7 @@ class _Block:
             slot, edge = self._slot(column), None
             if sweep.mask:
                 edge = (column < self.interior[0]) | (column >= self.interior[1])
-            unit = _Unit(sweep.query_axis, edge)
+            unit = _Unit(sweep.query_axis, edge, self._meet if self.plan.takes_turns else None)
             sums = sweep.step(sweep, unit, sums, still, self.columns.read(slot))
 
             @pl.when(column + self.plan.stages < self.stop)
@@ -291,5 +314,11 @@ class _Block:
             name: jnp.full((_HEIGHT, *ref.shape[2:]), sweep.start(name), ref.dtype)
             for name, ref in outputs.items()
         }
-        for name, value in lax.fori_loop(self.first, self.stop, visit, start).items():
+        # A step has two meetings. One more, before or after, puts the groups half a step apart.
+        if self.plan.takes_turns:
+            pl.when(group == 1)(self._meet)
+        sums = lax.fori_loop(self.first, self.stop, visit, start)
+        if self.plan.takes_turns:
+            pl.when(group == 0)(self._meet)
+        for name, value in sums.items():
             outputs[name][self.head, pl.ds(row * _HEIGHT, _HEIGHT)] = value

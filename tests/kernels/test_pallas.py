@@ -40,7 +40,9 @@ def test_vmap_of_second_derivatives_with_float64_enabled(x64):
 def on_interpreted_hopper(monkeypatch):
     """The interpreter runs threads, copies and barriers. Its wgmma lacks the forms that we use."""
 
-    def accumulate(factors, onto=0):
+    def accumulate(factors, onto=0, meanwhile=None):
+        if meanwhile:
+            meanwhile()
         products = (jnp.dot(a[...], b[...], preferred_element_type="float32") for a, b in factors)
         return sum(products, onto)
 
@@ -56,7 +58,7 @@ def on_interpreted_hopper(monkeypatch):
     ("dtype", "mask", "m", "n", "offset"),
     [
         pytest.param(jnp.float32, Mask(causal=True), 70, 100, 0, marks=pytest.mark.gpu),
-        pytest.param(jnp.bfloat16, Mask(window=300), 150, 390, 100, marks=pytest.mark.slow),
+        pytest.param(jnp.bfloat16, Mask(window=300), 150, 520, 100, marks=pytest.mark.slow),
         (jnp.bfloat16, Mask(), 20, 30, 1e7),
     ],
     ids=["three pieces", "edges, interiors and refills", "too large to round"],
