@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from measureformer import _base
+from measureformer.kernels._cards import compute_capability
 from measureformer.kernels._problem import (
     Problem,
     ScoreBias,
@@ -15,6 +16,7 @@ from measureformer.kernels._problem import (
     broadcast_bias,
     centred_keys,
     is_ordinary,
+    late_factor,
     order,
     prepare,
     rescaling_values,
@@ -43,24 +45,38 @@ def in_blocks(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 
 def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
     """Attention through an [h, m, n] array of scores."""
+    in_bfloat16 = _multiplies_in_bfloat16(problem)
     if score_bias is None:
-        return _one_query(problem) if _is_step(problem) else _dense(problem, None)
+        return _one_query(problem) if _is_step(problem) else _dense(problem, None, in_bfloat16)
     # Called outside the compiled function, it may close over anything.
     p = prepare(problem)
     bias = score_bias(p.q, bias_keys(p), p.q_positions, p.k_positions)
-    return _dense(problem, broadcast_bias(bias, p.q, p.k))
+    return _dense(problem, broadcast_bias(bias, p.q, p.k), in_bfloat16)
 
 
-@jax.jit
+def _multiplies_in_bfloat16(problem: Problem) -> bool:
+    if problem.dtype != jnp.bfloat16 or jax.default_matmul_precision.value is not None:
+        return False
+    capability = compute_capability()
+    return _base.platform() == "tpu" if capability is None else capability >= 8
+
+
+@functools.partial(jax.jit, static_argnums=2)
 @rescaling_values
-def _dense(problem: Problem, bias: Array | None) -> Array:
+def _dense(problem: Problem, bias: Array | None, in_bfloat16: bool = False) -> Array:
     p = prepare(problem)
     (m, heads, d), (_, groups, e) = p.q.shape, p.v.shape
     # Heads go first by hand: the layouts that XLA would choose make the products twice as slow.
     q = jnp.moveaxis((p.scale * p.q).reshape(m, groups, heads // groups, d), 0, 2)
     k, v = centred_keys(p).swapaxes(0, 1), p.v.swapaxes(0, 1)
-    mass, total = _softmax(p, jnp.einsum("grmd,gnd->grmn", q, k), bias)
-    out = jnp.einsum("grmn,gne->grme", mass, v) / total
+    # Unlike a cast, this algorithm leaves the derivatives between the products in float32.
+    precision = lax.DotAlgorithmPreset.BF16_BF16_F32 if in_bfloat16 else None
+    factor = late_factor(p.scale, jnp.bfloat16 if in_bfloat16 else q.dtype)
+    products = factor * jnp.einsum("grmd,gnd->grmn", q / factor, k, precision=precision)
+    mass, total = _softmax(p, products, bias)
+    mix = functools.partial(jnp.einsum, "grmn,gne->grme", precision=precision)
+    # Dividing last is quicker, but a rounded cotangent would then not cancel the values' mean.
+    out = mix(mass / total, v) if in_bfloat16 else mix(mass, v) / total
     return out.reshape(heads, m, e).swapaxes(0, 1).astype(problem.dtype)
 
 

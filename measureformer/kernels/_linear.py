@@ -12,6 +12,7 @@ from measureformer.kernels._tiled import tiled
 
 def in_linear_memory(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
     """A CPU gains by skipping work, and an accelerator by never asking whether it may."""
-    if score_bias is None and _base.platform() != "cpu":
-        return swept(problem, _portable.run, jax.default_matmul_precision.value)
-    return tiled(problem, score_bias)
+    on_cpu = _base.platform() == "cpu"
+    if on_cpu or score_bias is not None:
+        return tiled(problem, score_bias, branches=on_cpu)
+    return swept(problem, _portable.run, jax.default_matmul_precision.value)

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from measureformer.kernels._portable import TILE_SCORES
 from measureformer.kernels._sweep import Named, Sweep, lengthen, widen
+from measureformer.kernels._tiles import MOST_SCORES
 
 _LANES = 128
 
@@ -51,7 +51,7 @@ def is_compact(rows: Named, columns: Named) -> bool:
     for heads, length in rows["position"].shape, columns["position"].shape:
         padded = (length + -length % _multiple(length)) * sum(w + -w % _LANES for w in widths)
         added += heads * (padded - length * sum(widths))
-    return added <= 4 * TILE_SCORES
+    return added <= 4 * MOST_SCORES
 
 
 def _multiple(length: int) -> int:

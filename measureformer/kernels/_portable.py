@@ -13,11 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from measureformer.kernels import _tiles
 from measureformer.kernels._sweep import Named, Sweep, lengthen
-from measureformer.kernels._tiles import even_share
-
-TILE_SCORES = 2**25  # over all heads and the whole batch
-_SHORTEST_SIDE = 128  # of a tile that still fills a matrix unit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +53,8 @@ def run(sweep: Sweep, rows: Named, columns: Named) -> Named:
     """The sums of a sweep."""
     (heads, m), n = rows["position"].shape, columns["position"].shape[1]
     # Every sweep cuts the same tiles, since a product's rounding may depend on its shape.
-    is_turned = sweep.query_axis == 1
-    height, width = tile_shape(heads, n, m)[::-1] if is_turned else tile_shape(heads, m, n)
+    tile_shape = functools.partial(_tiles.squarish, area=_tiles.MOST_SCORES // heads)
+    height, width = tile_shape(m, n) if sweep.query_axis == 0 else tile_shape(n, m)[::-1]
     step = jax.vmap(functools.partial(sweep.step, sweep, _Unit(sweep.precision, sweep.query_axis)))
 
     def tiles(side: Named, size: int) -> Named:
@@ -81,11 +78,3 @@ def run(sweep: Sweep, rows: Named, columns: Named) -> Named:
 
     streamed = tiles(columns, width)
     return jax.tree.map(join, lax.map(row_sums, tiles(rows, height)))
-
-
-def tile_shape(heads: int, m: int, n: int) -> tuple[int, int]:
-    """The queries and keys of a tile: about square, unless one side is short."""
-    area = max(TILE_SCORES // heads, _SHORTEST_SIDE**2)
-    side = 2 ** ((area.bit_length() - 1) // 2)
-    height = even_share(m, area // min(n, side))
-    return height, even_share(n, area // height)

@@ -240,6 +240,14 @@ def _centred(x: Array, live: Array) -> Array:
     return x - jnp.where(far & live, nearest, 0)
 
 
+def late_factor(scale: Any, dtype: Any) -> Array:
+    """The part of the scale that follows the product, so that q is not rounded twice."""
+    if dtype != jnp.bfloat16:
+        return jnp.ones((), dtype)
+    mantissa, _ = jnp.frexp(jax.lax.stop_gradient(jnp.asarray(scale, jnp.float32)))
+    return jnp.where(mantissa == 0, 1, 2 * jnp.abs(mantissa))
+
+
 def rescaling_values(backend: Callable[..., Array]) -> Callable[..., Array]:
     """A backend that first moves values away from both ends of the float range, exactly.
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from measureformer.kernels import _sweep, _tiled
 from measureformer.kernels._operation import Operation
-from measureformer.kernels._problem import Mask, Problem, order, rescaling_values
+from measureformer.kernels._problem import Mask, Problem, late_factor, order, rescaling_values
 from measureformer.kernels._scores import Score, Total, divisor
 from measureformer.kernels._sweep import TOTAL, Launch, Named, Sweep
 from measureformer.kernels._tiles import Keys, Queries, Tiling, tile_shape
@@ -48,21 +48,13 @@ def _swept(problem: Problem, engine: Engine) -> Array:
     shared = (
         order(queries.positions),
         order(keys.positions),
-        _late_factor(problem.scale, engine.dtype),
+        late_factor(problem.scale, engine.dtype),
     )
     by_head = [x.swapaxes(0, 1) for x in arrays] + [
         lax.broadcast(x, [problem.q.shape[1]]) for x in shared
     ]
     out, _ = _softmax(engine, *by_head)
     return out.swapaxes(0, 1).astype(problem.dtype)
-
-
-def _late_factor(scale: Any, dtype: Any) -> Array:
-    """The part of the scale that follows the product, so that q is not rounded twice."""
-    if dtype != jnp.bfloat16:
-        return jnp.ones((), dtype)
-    mantissa, _ = jnp.frexp(lax.stop_gradient(jnp.asarray(scale, jnp.float32)))
-    return jnp.where(mantissa == 0, 1, 2 * jnp.abs(mantissa))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -36,10 +36,10 @@ from measureformer.kernels._tiles import Keys, Queries, Tiling
 _LOWEST, _HIGHEST = -16.0, 64.0
 
 
-def tiled(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
+def tiled(problem: Problem, score_bias: ScoreBias | None = None, *, branches: bool = True) -> Array:
     """Attention in memory linear in the numbers of queries and keys."""
-    tiling, constants = _tiles.choose_tiling(problem, score_bias, len(problem.q), len(problem.k))
-    return _tiled(problem, tiling, constants)
+    m, n = len(problem.q), len(problem.k)
+    return _tiled(problem, *_tiles.choose_tiling(problem, score_bias, m, n, branches=branches))
 
 
 @jax.jit
@@ -80,7 +80,7 @@ def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tup
 
     Tracking the largest score costs a third of the time and is seldom needed. So a row of tiles is
     first summed with no shift, and again below its exact maxima if that left the floats' range.
-    After such a row, the next goes straight to its maxima.
+    After such a row, the next goes straight to its maxima. With no branches, they are tracked.
     """
     tiles = _tiles.cut_keys(keys._replace(values=_tiles.with_ones(keys.values)), tiling.columns)
     tiles = tiles._replace(values=_tokens_last(tiles.values))
@@ -89,46 +89,61 @@ def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tup
     like = sum(x.sum() for x in jax.tree.leaves((queries, keys)))
     zero_shift = jnp.zeros_like(like, keys.values.dtype, (*heads, 1, tiling.rows))
     zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, tiling.rows))
-    no = jnp.zeros_like(like, bool)
+    no, no_top = jnp.zeros_like(like, bool), Score(zero_shift - jnp.inf, zero_shift)
 
     def fold(queries: Queries, score: Callable, combine: Callable, state: Any) -> Any:
         def visit(tiling: Tiling, index: Array, state: Any) -> Any:
             keys = jax.tree.map(lambda x: x[index], tiles)
             return combine(state, score(tiling, queries, keys, constants), keys.values)
 
+        if not (tiling.mask and tiling.branches):
+            return lax.fori_loop(0, len(tiles.values), functools.partial(visit, tiling), state)
         unmasked = functools.partial(visit, dataclasses.replace(tiling, mask=Mask()))
-        if not tiling.mask:
-            return lax.fori_loop(0, len(tiles.values), unmasked, state)
         edges = _tiles.partly_hidden(tiling, queries, tiles)
         step = functools.partial(_either, edges, functools.partial(visit, tiling), unmasked)
         return lax.fori_loop(*_tiles.span(_tiles.visible(tiling, queries, tiles)), step, state)
 
-    def add_plain(sums: Array, scores: Array, values: Array) -> Array:
-        return sums + values @ jnp.exp(scores)
-
-    def raise_top(top: Score, scores: Score, _: Array) -> Score:
-        return higher(top, highest(scores, functools.partial(jnp.max, axis=-2, keepdims=True)))
-
     def shifted(queries: Queries) -> tuple[Score, Array]:
-        top = fold(queries, _tiles.scores, raise_top, Score(zero_shift - jnp.inf, zero_shift))
+        top = fold(queries, _tiles.scores, _raise_top, no_top)
 
         def add_shifted(sums: Array, scores: Score, values: Array) -> Array:
             return sums + values @ jnp.exp(scores.below(top))
 
         return top, fold(queries, _tiles.scores, add_shifted, zero_sums)
 
-    def row(sharp: Array, queries: Queries) -> tuple[Array, tuple[Array, Total]]:
-        unshifted = functools.partial(fold, queries, _tiles.rounded_scores, add_plain, zero_sums)
+    def guessing_row(sharp: Array, queries: Queries) -> tuple[Array, tuple[Array, Total]]:
+        unshifted = functools.partial(fold, queries, _tiles.rounded_scores, _add_plain, zero_sums)
         plain = lax.cond(_tiles.in_any_of_batch(sharp), lambda: zero_sums, unshifted)
         in_range = jnp.isfinite(plain).all() & _is_mild(jnp.log(plain[..., -1, :]))
         kept = Score(zero_shift, zero_shift), plain
         top, sums = lax.cond(_tiles.in_any_of_batch(~in_range), shifted, lambda _: kept, queries)
-        mass = divisor(sums[..., -1:, :], top)
-        total = jax.tree.map(lambda x: x[..., 0, :], Total(top, jnp.log(mass)))
-        return ~_is_mild(finite_shift(top.high)), (sums[..., :-1, :] / mass, total)
+        return ~_is_mild(finite_shift(top.high)), _normalised(top, sums)
 
-    _, results = lax.scan(row, no, _tiles.cut(queries, tiling.rows))
-    return jax.tree.map(lambda x: _join(x, len(queries.vectors)), results)
+    def tracking_row(queries: Queries) -> tuple[Array, Total]:
+        return _normalised(*fold(queries, _tiles.scores, _add_tracking, (no_top, zero_sums)))
+
+    rows = _tiles.cut(queries, tiling.rows)
+    found = lax.scan(guessing_row, no, rows)[1] if tiling.branches else lax.map(tracking_row, rows)
+    return jax.tree.map(lambda x: _join(x, len(queries.vectors)), found)
+
+
+def _add_plain(sums: Array, scores: Array, values: Array) -> Array:
+    return sums + values @ jnp.exp(scores)
+
+
+def _raise_top(top: Score, scores: Score, _: Array) -> Score:
+    return higher(top, highest(scores, functools.partial(jnp.max, axis=-2, keepdims=True)))
+
+
+def _add_tracking(state: tuple[Score, Array], scores: Score, values: Array) -> tuple[Score, Array]:
+    before, sums = state
+    top = _raise_top(before, scores, values)
+    return top, jnp.exp(before.below(top)) * sums + values @ jnp.exp(scores.below(top))
+
+
+def _normalised(top: Score, sums: Array) -> tuple[Array, Total]:
+    mass = divisor(sums[..., -1:, :], top)
+    return sums[..., :-1, :] / mass, jax.tree.map(lambda x: x[..., 0, :], Total(top, jnp.log(mass)))
 
 
 def _is_mild(logs: Array) -> Array:
@@ -181,7 +196,8 @@ def tangent_sums(tiling: Tiling, primals: tuple, tangents: tuple, total: Total) 
                 sums += jnp.pad(moved, [(0, 0)] * len(heads) + [(0, 1), (0, 0)])
             return sums
 
-        return lax.cond(seen, step, lambda sums: sums, sums) if tiling.mask else step(sums)
+        may_skip = tiling.mask and tiling.branches
+        return lax.cond(seen, step, lambda sums: sums, sums) if may_skip else step(sums)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def row_sums(row: tuple) -> Array:

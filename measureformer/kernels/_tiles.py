@@ -17,6 +17,10 @@ from measureformer import _base
 from measureformer.kernels._problem import Mask, Problem, ScoreBias, broadcast_bias, order, prepare
 from measureformer.kernels._scores import Score, differentiable_sum
 
+# In an accelerator's tile, over all heads. A small one does not repay its kernels' launches.
+_FEWEST_SCORES, MOST_SCORES = 2**20, 2**25
+_SHORTEST_SIDE = 128  # of a tile that still fills a matrix unit
+
 
 class Queries(NamedTuple):
     """Queries, along the first axis. As a tangent, it has None for what does not move."""
@@ -39,27 +43,33 @@ class Keys(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """All that is static: the mask, the most queries and keys in a tile, and the traced bias."""
+    """All that is static."""
 
     mask: Mask
-    rows: int
-    columns: int
-    bias: Any = None
+    rows: int  # the most queries in a tile
+    columns: int  # and the most keys
+    bias: Any = None  # traced for one tile
+    branches: bool = True  # to save work; otherwise every tile is visited in the same way
 
 
 def choose_tiling(
-    problem: Problem, score_bias: ScoreBias | None, m: int, n: int
+    problem: Problem, score_bias: ScoreBias | None, m: int, n: int, *, branches: bool = True
 ) -> tuple[Tiling, Sequence[Any]]:
     """Tiles for m queries and n keys, and the arrays that the bias closes over."""
     heads = 1 if score_bias is None else problem.q.shape[1]
-    rows, columns = tile_shape(m, n, heads, bool(problem.mask))
+    if branches:
+        rows, columns = tile_shape(m, n, heads, bool(problem.mask))
+    else:
+        # A batch is not known yet. Tiles the size of one member's input stay in proportion to it.
+        numbers = problem.q.size + problem.k.size + problem.v.size
+        rows, columns = squarish(m, n, min(max(numbers, _FEWEST_SCORES), MOST_SCORES) // heads)
     if score_bias is None:
-        return Tiling(problem.mask, rows, columns), []
+        return Tiling(problem.mask, rows, columns, None, branches), []
     p = jax.eval_shape(prepare, problem)
     tiles = [(p.q, rows), (p.k, columns), (p.q_positions, rows), (p.k_positions, columns)]
     shapes = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x, size in tiles]
     closed = jax.make_jaxpr(score_bias)(*shapes)
-    return Tiling(problem.mask, rows, columns, closed.jaxpr), closed.consts
+    return Tiling(problem.mask, rows, columns, closed.jaxpr, branches), closed.consts
 
 
 def tile_shape(m: int, n: int, heads: int, masked: bool) -> tuple[int, int]:
@@ -69,6 +79,14 @@ def tile_shape(m: int, n: int, heads: int, masked: bool) -> tuple[int, int]:
     columns = side if masked and n < 24 * side else 2 * side
     area = side * columns // min(heads, 8)
     rows = even_share(m, area // min(n, columns))
+    return rows, even_share(n, area // rows)
+
+
+def squarish(m: int, n: int, area: int) -> tuple[int, int]:
+    """Queries and keys per tile on an accelerator: about as many of each, unless one is short."""
+    area = max(area, _SHORTEST_SIDE**2)
+    side = 2 ** ((area.bit_length() - 1) // 2)
+    rows = even_share(m, area // min(n, side))
     return rows, even_share(n, area // rows)
 
 

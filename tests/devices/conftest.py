@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from measureformer import _base
-from measureformer.kernels import _cudnn, _pallas
+from measureformer.kernels import _cudnn, _dense, _pallas
 from tests.devices import targets
 
 targets.point_to_cuda_tools()
@@ -13,7 +13,7 @@ def device(request, monkeypatch):
     """The library takes this device for the default one."""
     target = targets.target(request.param)
     monkeypatch.setattr(_base, "platform", lambda: target.platform)
-    for module in _cudnn, _pallas:
+    for module in _cudnn, _dense, _pallas:
         monkeypatch.setattr(module, "compute_capability", lambda: target.capability)
     yield target
     jax.clear_caches()

@@ -47,9 +47,14 @@ def test_the_default(device, n, heads, d, dtype):
     assert planned_mib(compiled) < 1024
 
 
+def nearness(q, k, p, r):
+    return -jnp.abs(p[None, :, None] - r[None, None]) / 64 - jnp.square(k).sum(axis=2).T[:, None]
+
+
 @on(*EVERY, quick=["a100", "v5e"])
-def test_the_default_sizes_its_tiles_for_a_whole_batch(device):
-    batched = jax.vmap(functools.partial(attend, causal=True))
+@pytest.mark.parametrize("score_bias", [None, nearness])
+def test_the_default_sizes_its_tiles_for_a_whole_batch(device, score_bias):
+    batched = jax.vmap(functools.partial(attend, causal=True, score_bias=score_bias))
     compiled = device.compile(gradient(batched), *shapes(8192, 2, 16, "float32", [64]))
     assert planned_mib(compiled) < 2e9 / 2**20
     if device.platform == "gpu":
@@ -58,8 +63,7 @@ def test_the_default_sizes_its_tiles_for_a_whole_batch(device):
 
 @on(*EVERY)
 def test_a_score_bias(device):
-    bias = lambda q, k, p, r: -jnp.abs(p[:, None] - r[None, :]) / 64  # noqa: E731
-    compiled = device.compile(first_order(score_bias=bias), *shapes(8191, 2, 16, "float32"))
+    compiled = device.compile(first_order(score_bias=nearness), *shapes(8191, 2, 16, "float32"))
     assert planned_mib(compiled) < 1024
 
 

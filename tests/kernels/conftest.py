@@ -1,14 +1,14 @@
 import pytest
 
 from measureformer import _base
-from measureformer.kernels import _portable, _tiles
+from measureformer.kernels import _tiles
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Many tiles, and ragged last ones, from a few dozen tokens."""
     monkeypatch.setattr(_tiles, "tile_shape", lambda m, n, *_: (min(m, 8), min(n, 16)))
-    monkeypatch.setattr(_portable, "tile_shape", lambda _, m, n: (min(m, 8), min(n, 16)))
+    monkeypatch.setattr(_tiles, "squarish", lambda m, n, area: (min(m, 8), min(n, 16)))
 
 
 @pytest.fixture

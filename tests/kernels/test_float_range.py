@@ -120,7 +120,7 @@ def expected(x, dx, cotangent, seen):
         return formulas(*terms, -1), formulas(*map(np.abs, terms), 1)
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "causal", "window"))
+@functools.partial(jax.jit, static_argnames=("backend", "causal", "window", "score_bias"))
 def first_order(x, dx, cotangent, **options):
     def one_head(q, k, v, log_weights):
         return attend(q[:, None], k[:, None], v[:, None], log_weights, scale=1.0, **options)[:, 0]
@@ -166,9 +166,10 @@ def test_either_side_of_the_default_backends_thresholds(m, n):
     assert not {name: parts for name, parts in wrong.items() if parts}
 
 
-def test_the_accelerators_tiles(as_on_an_accelerator, small_tiles):
-    cases = sweep(draw(0, 34, 39), "f4")
-    wrong = {name: wrong_parts(x, "f4", backend="tiled", causal=True) for name, x in cases}
+@pytest.mark.parametrize("bias", [None, lambda *_: -3.0], ids=["no bias", "bias"])
+def test_the_accelerators_tiles(as_on_an_accelerator, small_tiles, bias):
+    options = {"backend": "tiled", "causal": True, "score_bias": bias}
+    wrong = {name: wrong_parts(x, "f4", **options) for name, x in sweep(draw(0, 34, 39), "f4")}
     assert not {name: parts for name, parts in wrong.items() if parts}
 
 

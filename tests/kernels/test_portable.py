@@ -1,4 +1,4 @@
-"""The tiled backend as an accelerator runs it."""
+"""The default backends as an accelerator runs them."""
 
 import functools
 import re
@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from measureformer.kernels import _portable, attend
-from tests.kernels import reference
+from measureformer.kernels import _tiles, attend
+from tests.kernels import reference, test_attend
 from tests.kernels.reference import arrays, assert_close, assert_first_order
 from tests.kernels.test_attend import SHUFFLED, M, N
 
 pytestmark = pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")
 tiled = functools.partial(attend, backend="tiled")
-tile_shape = _portable.tile_shape
+squarish = _tiles.squarish
 
 
 @pytest.mark.parametrize(
@@ -27,19 +27,58 @@ def test_value_and_derivatives(dtype, options):
     assert_first_order(*functions, primals, 40 * jnp.finfo(dtype).eps)
 
 
-def test_bfloat16_queries_are_not_rounded_again_after_scaling():
+def test_a_score_bias():
+    test_attend.test_gradients_reach_a_bias_and_the_scale("tiled")
+
+
+@pytest.mark.parametrize("offset", [0, -1e9])
+def test_a_score_bias_with_sharp_scores_and_queries_that_see_nothing(offset):
+    q, k, v, log_weights = arrays(9, N, N, padding=18)
+    options = {"scale": 30.0, "window": 9}
+    bias = lambda *_: jnp.float32(offset)  # noqa: E731
+    function = functools.partial(tiled, score_bias=bias, **options)
+    expected = functools.partial(reference.attention, **options)
+    assert_first_order(function, expected, (q, k, v, log_weights), 3e-5)
+    gradient = jax.grad(lambda q: function(q, k, v).sum())
+    assert "stablehlo.case" not in jax.jit(gradient).lower(q).as_text()
+
+
+@pytest.mark.parametrize(("precision", "count"), [(None, 6), ("highest", 0)])
+def test_short_input_is_multiplied_in_bfloat16_unless_a_precision_is_set(precision, count):
+    gradient = jax.value_and_grad(lambda *x: attend(*x).astype("float32").sum(), range(4))
+    with jax.default_matmul_precision(precision):
+        text = jax.jit(gradient).lower(*arrays(0, M, N, dtype=jnp.bfloat16)).as_text()
+    assert text.count("lhs_precision_type = bf16") == count
+
+
+@pytest.fixture
+def obeying_the_algorithm(monkeypatch):
+    """A CPU that is asked for a product in bfloat16 keeps all the digits of float32 operands."""
+    einsum = jnp.einsum
+
+    def rounding(formula, *operands, **options):
+        if options.get("precision") == jax.lax.DotAlgorithmPreset.BF16_BF16_F32:
+            operands = [jax.lax.reduce_precision(x, 8, 7) for x in operands]
+        return einsum(formula, *operands, **options)
+
+    monkeypatch.setattr(jnp, "einsum", rounding)
+
+
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
+def test_bfloat16_queries_are_not_rounded_again_after_scaling(obeying_the_algorithm, backend):
+    function = functools.partial(attend, backend=backend)
     q, k, v, log_weights = arrays(1, M, N, d=8, dtype=jnp.bfloat16)
     scale = np.float32(0.7)
     assert_first_order(
-        lambda *primals: tiled(*primals[:4], scale=primals[4]),
+        lambda *primals: function(*primals[:4], scale=primals[4]),
         lambda *primals: reference.attention(*primals[:4], scale=primals[4]),
         (q, k, v, log_weights, scale),
         0.02,
     )
     # With scores in the hundreds, a second rounding would move them by tenths.
-    q = (40 * q.astype("f4")).astype(q.dtype)
+    q = (40 * arrays(1, 500, N, d=8)[0]).astype(q.dtype)
     expected = reference.attention(q, k, v, log_weights, scale=scale)
-    assert_close(tiled(q, k, v, log_weights, scale=scale), expected, 2**-7)
+    assert_close(function(q, k, v, log_weights, scale=scale), expected, 2**-7)
 
 
 def test_a_scale_of_zero_gives_the_weighted_mean():
@@ -96,9 +135,9 @@ def test_the_program_has_no_branch_and_the_right_products(dtype, operands):
 @pytest.mark.parametrize("heads", [1, 12, 128, 1000])
 @pytest.mark.parametrize(("m", "n"), [(1, 10**6), (10**6, 3), (8192, 8192), (301, 77_777)])
 def test_a_tile_of_all_heads_keeps_to_its_size(heads, m, n):
-    height, width = tile_shape(heads, m, n)
-    assert min(heads * m * n, _portable.TILE_SCORES / 8) <= heads * height * width
-    assert heads * height * width <= _portable.TILE_SCORES
+    height, width = squarish(m, n, _tiles.MOST_SCORES // heads)
+    assert min(heads * m * n, _tiles.MOST_SCORES / 8) <= heads * height * width
+    assert heads * height * width <= _tiles.MOST_SCORES
 
 
 def test_positions_that_need_64_bits(x64):

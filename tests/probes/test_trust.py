@@ -18,7 +18,7 @@ KEY = jax.random.key(0)
 
 
 def test_a_faulty_kernel_cannot_confirm_its_own_witness(monkeypatch):
-    monkeypatch.setattr(_linear, "tiled", lambda *problem: 100 * _dense.dense(*problem))
+    monkeypatch.setattr(_linear, "tiled", lambda *problem, **_: 100 * _dense.dense(*problem))
     mean = mf.Attention.from_matrices([[0.0]], [[1.0]], backend="tiled")
 
     def f(mu):
