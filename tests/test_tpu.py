@@ -7,19 +7,19 @@ operation to 45 bits and to float32's range.
 import functools
 import re
 import types
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import ot
 import pytest
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from scipy.spatial.distance import cdist
 
 import measureformer as mf
 from measureformer import _base, bounds, probes
 from tests.kernels import reference
+from tests.lowered import in_pairs_of_float32
 
 KEY = jax.random.key(0)
 
@@ -30,21 +30,6 @@ def tpu_by_default(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     yield
     jax.clear_caches()
-
-
-def in_pairs_of_float32(function, *arguments):
-    def round_results(operation):
-        for result in operation.results:
-            if str(result.type).endswith("f64>"):
-                with ir.InsertionPoint.after(operation), operation.location:
-                    rounded = stablehlo.ReducePrecisionOp(result, 8, 44)
-                result.replace_all_uses_except(rounded.result, rounded.operation)
-        return ir.WalkResult.ADVANCE
-
-    lowered = jax.jit(lambda *arguments: function(*arguments)).lower(*arguments)
-    with lowered.compiler_ir().context:
-        lowered.compiler_ir().operation.walk(round_results)
-    return jax.device_get(lowered.compile()(*arguments))
 
 
 def clouds(scale, n=12, m=9, dim=3):
@@ -90,6 +75,21 @@ def test_traced_weights_keep_their_ratios_and_their_differences(x64):
     logs = in_pairs_of_float32(jax.vmap(lambda w: mf.Measure(np.ones(4), w).log_weights), weights)
     np.testing.assert_allclose(np.exp(logs), weights / weights.sum(1, keepdims=True), rtol=2e-7)
     assert logs[1, 3] < logs[1, 0]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [([1, 1, 1 - 2**-last], [1, 1, 1]) for last in (53, 50, 44)]
+    + [([1, 2, 4 + 2**-20], [1, 2, 4])],
+)
+def test_brackets_hold_for_weights_that_pass_between_the_host_and_a_tpu(x64, a, b):
+    x, a, b = np.arange(3.0), np.array(a, float), np.array(b, float)
+    below = [np.cumsum([Fraction(w) / sum(map(Fraction, side)) for w in side]) for side in (a, b)]
+    exact, nu = abs(below[0] - below[1]).sum(), mf.Measure(x, b)
+    built_there = jax.tree.map(jnp.asarray, in_pairs_of_float32(lambda a: mf.Measure(x, a), a))
+    sent_there = jax.tree.map(lambda y: jax.lax.reduce_precision(y, 8, 44), (mf.Measure(x, a), nu))
+    for found in mf.w1(built_there, nu), in_pairs_of_float32(mf.w1, *sent_there):
+        assert float(found.lower) <= exact <= float(found.upper) < 2e-6
 
 
 def test_the_losses_and_their_gradients_with_padding(x64):

@@ -27,7 +27,7 @@ from measureformer._base._files import (
     write_atomically,
     write_together,
 )
-from measureformer._base._platform import float_limits, platform, true_float64
+from measureformer._base._platform import float_limits, is_imitated, platform, true_float64
 from measureformer._base._printing import as_numbers, as_shapes, printable
 from measureformer._base._progress import stage, track
 from measureformer._base._pytree import TAGS, Frozen, is_concrete, keeps_float64, static
@@ -49,6 +49,7 @@ __all__ = [
     "float_limits",
     "generator",
     "is_concrete",
+    "is_imitated",
     "is_key",
     "keeps_float64",
     "literal",

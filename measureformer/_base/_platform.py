@@ -14,13 +14,17 @@ def platform() -> str:
     return device if isinstance(device, str) else device.platform
 
 
+def is_imitated(dtype: Any) -> bool:
+    """Whether an array of this type may have been a TPU's pair of float32s, wherever it is now."""
+    return dtype == jnp.float64 and jax.default_backend() == "tpu"
+
+
 def float_limits(dtype: Any) -> Any:
     """Return the `finfo` that work on the device can rely on.
 
     A TPU's float64 is a pair of float32s. It has their range, and no promise of more precision.
     """
-    is_imitated = dtype == jnp.float64 and platform() == "tpu"
-    return jnp.finfo(jnp.float32 if is_imitated else dtype)
+    return jnp.finfo(jnp.float32 if is_imitated(dtype) and platform() == "tpu" else dtype)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from measureformer._base import float_limits, is_concrete
+from measureformer._base import float_limits, is_concrete, is_imitated
 
+_LAST_PAIRED_BIT = 2.0**-42  # a relative change that a pair of float32s is sure to keep
 _LN2_HIGH = 355 / 512  # few bits, so that its product with an exponent is exact
 _LN2_LOW = -2.1219444005469057e-4
 _SAMPLE = 2048  # points that show a cloud's scale
@@ -252,9 +253,9 @@ def _kept_unequal(logs: Any, given: Any, xp: Any) -> Any:
     """Lower the lighter atoms by one last bit if rounding has made unequal weights uniform."""
     fixed = logs if xp is np else jax.lax.stop_gradient(logs)
     real, top = fixed > -math.inf, fixed.max()
-    lighter = real & (given < given.max()) & xp.all(~real | (fixed == top))
-    held = top if xp is np else top.astype(float_limits(top.dtype).dtype)
-    return xp.where(lighter, logs + (xp.nextafter(held, 2 * held) - held), logs)
+    step = top * _LAST_PAIRED_BIT if is_imitated(top.dtype) else xp.nextafter(top, 2 * top) - top
+    lighter = real & (given < given.max()) & xp.all(~real | (fixed - top > step))
+    return xp.where(lighter, logs + step, logs)
 
 
 def _is_too_coarse(given: np.ndarray, stored: np.ndarray) -> bool:

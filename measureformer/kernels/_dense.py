@@ -45,13 +45,14 @@ def in_blocks(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
 
 def dense(problem: Problem, score_bias: ScoreBias | None = None) -> Array:
     """Attention through an [h, m, n] array of scores."""
-    in_bfloat16 = _multiplies_in_bfloat16(problem)
+    if score_bias is None and _is_step(problem):
+        return _one_query(problem)
     if score_bias is None:
-        return _one_query(problem) if _is_step(problem) else _dense(problem, None, in_bfloat16)
+        return _dense(problem, None, _multiplies_in_bfloat16(problem))
     # Called outside the compiled function, it may close over anything.
     p = prepare(problem)
     bias = score_bias(p.q, bias_keys(p), p.q_positions, p.k_positions)
-    return _dense(problem, broadcast_bias(bias, p.q, p.k), in_bfloat16)
+    return _dense(problem, broadcast_bias(bias, p.q, p.k))
 
 
 def _multiplies_in_bfloat16(problem: Problem) -> bool:

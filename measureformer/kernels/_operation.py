@@ -41,7 +41,7 @@ class Operation:
     reversible: bool = False
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
-        return _primitive.bind(*_varying_alike(arrays), operation=self)
+        return _primitive.bind(*varying_alike(arrays), operation=self)
 
     def __repr__(self) -> str:
         return getattr(self.run, "func", self.run).__name__
@@ -54,8 +54,8 @@ def lower_with_devices() -> None:
     dispatch.prim_requires_devices_during_lowering.add(_primitive)
 
 
-def _varying_alike(arrays: Sequence[Array]) -> Sequence[Array]:
-    """Inside a user's shard_map, an operation's arguments must vary over the same mesh axes."""
+def varying_alike(arrays: Sequence[Array]) -> Sequence[Array]:
+    """Inside a user's shard_map, make these arrays vary over the same mesh axes."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     every = frozenset().union(*varying)
     return [

@@ -86,7 +86,7 @@ def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tup
     tiles = tiles._replace(values=_tokens_last(tiles.values))
     *heads, e = keys.values.shape[1:]
     # Inside a user's shard_map, loop states must start out varying over the same axes as the data.
-    like = sum(x.sum() for x in jax.tree.leaves((queries, keys)))
+    like = sum(x.sum() for x in jax.tree.leaves((queries, keys, constants)))
     zero_shift = jnp.zeros_like(like, keys.values.dtype, (*heads, 1, tiling.rows))
     zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, tiling.rows))
     no, no_top = jnp.zeros_like(like, bool), Score(zero_shift - jnp.inf, zero_shift)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from measureformer import _base
+from measureformer.kernels._operation import varying_alike
 from measureformer.kernels._problem import Mask, Problem, ScoreBias, broadcast_bias, order, prepare
 from measureformer.kernels._scores import Score, differentiable_sum
 
@@ -65,10 +66,13 @@ def choose_tiling(
         rows, columns = squarish(m, n, min(max(numbers, _FEWEST_SCORES), MOST_SCORES) // heads)
     if score_bias is None:
         return Tiling(problem.mask, rows, columns, None, branches), []
-    p = jax.eval_shape(prepare, problem)
-    tiles = [(p.q, rows), (p.k, columns), (p.q_positions, rows), (p.k_positions, columns)]
-    shapes = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x, size in tiles]
-    closed = jax.make_jaxpr(score_bias)(*shapes)
+
+    def one_tile(problem: Problem) -> Sequence[Array]:
+        p = prepare(problem)
+        tiles = [(p.q, rows), (p.k, columns), (p.q_positions, rows), (p.k_positions, columns)]
+        return varying_alike([jnp.zeros_like(x, shape=(size, *x.shape[1:])) for x, size in tiles])
+
+    closed = jax.make_jaxpr(score_bias)(*jax.eval_shape(one_tile, problem))
     return Tiling(problem.mask, rows, columns, closed.jaxpr, branches), closed.consts
 
 
@@ -154,7 +158,7 @@ def per_query(x: Array) -> Array:
 
 def bias(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> Array:
     """The score bias of one tile."""
-    arguments = queries.given, keys.given, queries.positions, keys.positions
+    arguments = varying_alike([queries.given, keys.given, queries.positions, keys.positions])
     (tile,) = jax.core.eval_jaxpr(tiling.bias, constants, *arguments)
     return broadcast_bias(tile, queries.given, keys.given).swapaxes(1, 2)
 

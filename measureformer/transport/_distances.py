@@ -11,6 +11,7 @@ import numpy as np
 from measureformer._base import (
     float_limits,
     is_concrete,
+    is_imitated,
     keeps_float64,
     platform,
     require_not_negative,
@@ -124,7 +125,8 @@ def problem(
     on_device = iterates or (may_use_device and not eager and len(mu.points) == len(nu.points))
     if method == "exact":
         _check_size(mu, nu)
-    weight_eps = max(float(float_limits(side.log_weights.dtype).eps) for side in (mu, nu))
+    stored_as = mu.log_weights.dtype, nu.log_weights.dtype
+    weight_eps = max(float(jnp.finfo("float32" if is_imitated(x) else x).eps) for x in stored_as)
     strategy = Strategy(
         method, power, eager, on_device, iterates, on_host, dtype, held_as, weight_eps
     )

@@ -87,6 +87,28 @@ def test_inside_a_users_shard_map():
     assert_first_order(function, expected, (q, k, v), 5e-6)
 
 
+@pytest.mark.parametrize("split", ["queries", "slope"])
+def test_a_bias_inside_a_users_shard_map(split):
+    q, k, v, _ = arrays(2, M, N)
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("batch",))
+    specs = tuple(jax.P("batch") if name == split else jax.P() for name in ("queries", "slope"))
+
+    def bias(slope, q, k, *_):
+        return slope[0] * (q[None, :, :1, 0] / 9) * (k[None, None, :, 0, 1] / 2)
+
+    def local(q, slope):
+        first = M * jax.lax.axis_index("batch") if split == "queries" else 0
+        options = {"score_bias": functools.partial(bias, slope), "backend": "tiled"}
+        return attend(q, k, v, causal=True, q_positions=first + jnp.arange(M), **options)
+
+    assert_first_order(
+        jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=jax.P("batch")),
+        lambda q, slope: reference.attention(q, k, v, causal=True, bias=bias(slope, q, k)),
+        (q, np.float32([3])),
+        5e-6,
+    )
+
+
 def test_second_derivatives_agree(x64):
     primals = arrays(3, M, N, dtype="float64", padding=2)
     tangents = arrays(4, M, N, dtype="float64")

@@ -55,19 +55,20 @@ def on_interpreted_hopper(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "mask", "m", "n", "offset"),
+    ("dtype", "mask", "m", "n", "d", "offset"),
     [
-        pytest.param(jnp.float32, Mask(causal=True), 70, 100, 0, marks=pytest.mark.gpu),
-        pytest.param(jnp.bfloat16, Mask(window=300), 150, 520, 100, marks=pytest.mark.slow),
-        (jnp.bfloat16, Mask(), 20, 30, 1e7),
+        pytest.param(jnp.float32, Mask(causal=True), 70, 100, 3, 0, marks=pytest.mark.gpu),
+        pytest.param(jnp.bfloat16, Mask(window=300), 150, 520, 3, 100, marks=pytest.mark.slow),
+        pytest.param(jnp.bfloat16, Mask(), 70, 300, 128, 0, marks=pytest.mark.slow),
+        (jnp.bfloat16, Mask(), 20, 30, 3, 1e7),
     ],
-    ids=["three pieces", "edges, interiors and refills", "too large to round"],
+    ids=["three pieces", "edges, interiors and refills", "two slots", "too large to round"],
 )
-def test_the_gpu_kernels_in_their_interpreter(on_interpreted_hopper, dtype, mask, m, n, offset):
+def test_the_gpu_kernels_in_their_interpreter(on_interpreted_hopper, dtype, mask, m, n, d, offset):
     tolerance = 0.02 if dtype == jnp.bfloat16 else 5e-6
-    primals, tangents = (arrays(seed, m, n, heads=1, padding=3 * seed) for seed in (1, 0))
-    primals = *primals[:3], primals[3] - np.float32(offset)
-    cotangent = np.random.default_rng(2).normal(size=(m, 1, 2)).astype(np.float32)
+    primals, tangents = (arrays(i, m, n, heads=1, d=d, e=d - 1, padding=3 * i) for i in (1, 0))
+    primals = primals[0] * (3 / d), *primals[1:3], primals[3] - np.float32(offset)
+    cotangent = np.random.default_rng(2).normal(size=(m, 1, d - 1)).astype(np.float32)
     positions = 2 * np.arange(m, dtype=np.int32) + n // 3, np.arange(n, dtype=np.int32)
     engine = _swept.Engine(_pallas._on_hopper, mask, dtype, "highest")
     factor = np.full(1, 1.3 if dtype == jnp.bfloat16 else 1, np.float32)

@@ -12,6 +12,7 @@ from measureformer.kernels import _tiles, attend
 from tests.kernels import reference, test_attend
 from tests.kernels.reference import arrays, assert_close, assert_first_order
 from tests.kernels.test_attend import SHUFFLED, M, N
+from tests.lowered import with_bfloat16_products
 
 pytestmark = pytest.mark.usefixtures("as_on_an_accelerator", "small_tiles")
 tiled = functools.partial(attend, backend="tiled")
@@ -51,26 +52,11 @@ def test_short_input_is_multiplied_in_bfloat16_unless_a_precision_is_set(precisi
     assert text.count("lhs_precision_type = bf16") == count
 
 
-@pytest.fixture
-def obeying_the_algorithm(monkeypatch):
-    """A CPU that is asked for a product in bfloat16 keeps all the digits of float32 operands."""
-    einsum = jnp.einsum
-
-    def rounding(formula, *operands, **options):
-        if options.get("precision") == jax.lax.DotAlgorithmPreset.BF16_BF16_F32:
-            operands = [jax.lax.reduce_precision(x, 8, 7) for x in operands]
-        return einsum(formula, *operands, **options)
-
-    monkeypatch.setattr(jnp, "einsum", rounding)
-
-
-@pytest.mark.parametrize("backend", ["dense", "tiled"])
-def test_bfloat16_queries_are_not_rounded_again_after_scaling(obeying_the_algorithm, backend):
-    function = functools.partial(attend, backend=backend)
+def test_bfloat16_queries_are_not_rounded_again_after_scaling():
     q, k, v, log_weights = arrays(1, M, N, d=8, dtype=jnp.bfloat16)
     scale = np.float32(0.7)
     assert_first_order(
-        lambda *primals: function(*primals[:4], scale=primals[4]),
+        lambda *primals: tiled(*primals[:4], scale=primals[4]),
         lambda *primals: reference.attention(*primals[:4], scale=primals[4]),
         (q, k, v, log_weights, scale),
         0.02,
@@ -78,7 +64,18 @@ def test_bfloat16_queries_are_not_rounded_again_after_scaling(obeying_the_algori
     # With scores in the hundreds, a second rounding would move them by tenths.
     q = (40 * arrays(1, 500, N, d=8)[0]).astype(q.dtype)
     expected = reference.attention(q, k, v, log_weights, scale=scale)
-    assert_close(function(q, k, v, log_weights, scale=scale), expected, 2**-7)
+    for backend in "dense", "tiled":
+        function = functools.partial(attend, scale=scale, backend=backend)
+        assert_close(with_bfloat16_products(function, q, k, v, log_weights), expected, 2**-7)
+
+
+def test_the_values_mean_cancels_in_the_gradients_of_short_bfloat16_input():
+    q, k, v, log_weights = arrays(1, M, N, e=8, dtype=jnp.bfloat16)
+    primals = q, k, (v + 30).astype(v.dtype), log_weights
+    gradient = jax.grad(lambda *primals: attend(*primals).astype("float32").sum(), range(4))
+    expected = jax.jit(gradient)(*(x.astype("float32") for x in primals))
+    found = with_bfloat16_products(gradient, *primals)
+    jax.tree.map(functools.partial(assert_close, tolerance=0.02), found, expected)
 
 
 def test_a_scale_of_zero_gives_the_weighted_mean():
