@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from measureformer.kernels import _tiles
+from measureformer.kernels._operation import varying_alike
 from measureformer.kernels._problem import (
     Mask,
     Problem,
@@ -86,7 +87,7 @@ def forward(tiling: Tiling, queries: Queries, keys: Keys, constants: Any) -> tup
     tiles = tiles._replace(values=_tokens_last(tiles.values))
     *heads, e = keys.values.shape[1:]
     # Inside a user's shard_map, loop states must start out varying over the same axes as the data.
-    like = sum(x.sum() for x in jax.tree.leaves((queries, keys, constants)))
+    like, *_ = varying_alike([keys.values.sum(), *jax.tree.leaves((queries, keys, constants))])
     zero_shift = jnp.zeros_like(like, keys.values.dtype, (*heads, 1, tiling.rows))
     zero_sums = jnp.zeros_like(like, keys.values.dtype, (*heads, e + 1, tiling.rows))
     no, no_top = jnp.zeros_like(like, bool), Score(zero_shift - jnp.inf, zero_shift)

@@ -6,6 +6,7 @@ one at a time, except under a score bias, which is computed for all heads at onc
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,14 +67,15 @@ def choose_tiling(
         rows, columns = squarish(m, n, min(max(numbers, _FEWEST_SCORES), MOST_SCORES) // heads)
     if score_bias is None:
         return Tiling(problem.mask, rows, columns, None, branches), []
-
-    def one_tile(problem: Problem) -> Sequence[Array]:
-        p = prepare(problem)
-        tiles = [(p.q, rows), (p.k, columns), (p.q_positions, rows), (p.k_positions, columns)]
-        return varying_alike([jnp.zeros_like(x, shape=(size, *x.shape[1:])) for x, size in tiles])
-
-    closed = jax.make_jaxpr(score_bias)(*jax.eval_shape(one_tile, problem))
+    closed = jax.make_jaxpr(score_bias)(*_like_one_tile.eval_shape(problem, rows, columns))
     return Tiling(problem.mask, rows, columns, closed.jaxpr, branches), closed.consts
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _like_one_tile(problem: Problem, rows: int, columns: int) -> Sequence[Array]:
+    p = prepare(problem)
+    tiles = [(p.q, rows), (p.k, columns), (p.q_positions, rows), (p.k_positions, columns)]
+    return varying_alike([jnp.zeros_like(x, shape=(size, *x.shape[1:])) for x, size in tiles])
 
 
 def tile_shape(m: int, n: int, heads: int, masked: bool) -> tuple[int, int]:

@@ -77,6 +77,19 @@ def test_a_bias_need_not_be_defined_at_padding(backend):
     )
 
 
+@exact_backends
+def test_a_bias_may_close_over_a_random_key(backend):
+    key = jax.random.key(0)
+
+    def noise(q, k, p, r):
+        return jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i), (), "f4"))(r)
+
+    function = functools.partial(attend, score_bias=noise, backend=backend)
+    bias = np.asarray(noise(None, None, None, np.arange(N)))
+    expected = functools.partial(reference.attention, bias=bias)
+    assert_first_order(function, expected, arrays(2, M, N), 5e-6)
+
+
 def test_inside_a_users_shard_map():
     q, k, v, log_weights = arrays(2, M, N)
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("batch",))
