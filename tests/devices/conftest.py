@@ -1,7 +1,6 @@
 import jax
 import pytest
 
-from measureformer import _base
 from measureformer.kernels import _cudnn, _dense, _pallas
 from tests.devices import targets
 
@@ -12,7 +11,7 @@ targets.point_to_cuda_tools()
 def device(request, monkeypatch):
     """The library takes this device for the default one."""
     target = targets.target(request.param)
-    monkeypatch.setattr(_base, "platform", lambda: target.platform)
+    monkeypatch.setattr(jax, "default_backend", lambda: target.platform)
     for module in _cudnn, _dense, _pallas:
         monkeypatch.setattr(module, "compute_capability", lambda: target.capability)
     yield target
