@@ -175,10 +175,7 @@ def test_programs_lower_to_what_a_tpu_can_do(monkeypatch, dtype, name):
     [("dense", "f8"), ("tiled", "f8"), ("chebyshev", "f8"), ("cudnn", jnp.bfloat16)],
 )
 def test_attention_lowers(x64, backend, dtype):
-    def derivatives(*primals):
-        out, push = jax.linearize(functools.partial(mf.attend, backend=backend), *primals)
-        return push(*primals), jax.linear_transpose(push, *primals)(out)
-
+    derivatives = reference.first_order(backend=backend)
     assert lowered_products(derivatives, *reference.arrays(0, 3001, 3001, d=1, dtype=dtype))
 
 

@@ -30,7 +30,7 @@ from measureformer._base._files import (
 from measureformer._base._platform import float_limits, is_imitated, platform, true_float64
 from measureformer._base._printing import as_numbers, as_shapes, printable
 from measureformer._base._progress import stage, track
-from measureformer._base._pytree import TAGS, Frozen, is_concrete, keeps_float64, static
+from measureformer._base._pytree import TAGS, Frozen, is_concrete, is_eager, keeps_float64, static
 from measureformer._base._result import Result, plain
 from measureformer._base._threads import side_by_side
 
@@ -49,6 +49,7 @@ __all__ = [
     "float_limits",
     "generator",
     "is_concrete",
+    "is_eager",
     "is_imitated",
     "is_key",
     "keeps_float64",

@@ -1,7 +1,7 @@
 """Where JAX computes, and what its floats can do there."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -33,12 +33,3 @@ def true_float64() -> Iterator[None]:
     host = jax.default_device("cpu") if platform() == "tpu" else contextlib.nullcontext()
     with jax.enable_x64(True), host:
         yield
-
-
-def is_tied_to_tpu(arrays: Iterable[Any]) -> bool:
-    """Whether work on these concrete arrays would stay on a TPU, whatever the default device."""
-    if platform() != "tpu":
-        return False
-    is_compiling = isinstance(jax.device_put(0.0), jax.core.Tracer)
-    committed = (array for array in arrays if getattr(array, "committed", False))
-    return is_compiling or any(chip.platform == "tpu" for x in committed for chip in x.devices())

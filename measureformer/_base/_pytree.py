@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 import jax
 import wadler_lindig as wl
 
-from measureformer._base._platform import is_tied_to_tpu, platform, true_float64
+from measureformer._base._platform import platform, true_float64
 from measureformer._base._printing import Printed, as_shapes
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,6 +46,19 @@ def is_concrete(*values: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def is_eager(*values: Any) -> bool:
+    """Whether work on `values` is done at once. Inside `jax.jit` even constants become tracers."""
+    return is_concrete(values, jax.device_put(0.0))
+
+
+def _is_tied_to_tpu(arrays: list[Any]) -> bool:
+    """Whether work on these concrete arrays would stay on a TPU, whatever the default device."""
+    if platform() != "tpu":
+        return False
+    committed = (array for array in arrays if getattr(array, "committed", False))
+    return not is_eager() or any(chip.platform == "tpu" for x in committed for chip in x.devices())
+
+
 def keeps_float64(method: F) -> F:
     """Let a method take float64 arrays, such as a witness's, where JAX is set to 32 bits."""
 
@@ -56,7 +69,7 @@ def keeps_float64(method: F) -> F:
         wide = any(isinstance(leaf, jax.Array) and leaf.dtype == "float64" for leaf in leaves)
         if not (wide and is_concrete(leaves)):
             return method(*args, **kwargs)
-        with jax.enable_x64(True) if is_tied_to_tpu(leaves) else true_float64():
+        with jax.enable_x64(True) if _is_tied_to_tpu(leaves) else true_float64():
             return method(*args, **kwargs)
 
     return cast(F, wrapper)

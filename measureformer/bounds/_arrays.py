@@ -46,14 +46,14 @@ def special(array: Array) -> ModuleType:
     return scipy.special if library(array) is np else jax.scipy.special
 
 
-def limits(array: Array) -> Any:
+def _limits(array: Array) -> Any:
     """Return the `finfo` of an array's floats, on the host or on the device."""
     return np.finfo(array.dtype) if library(array) is np else float_limits(array.dtype)
 
 
 def epsilon(array: Array) -> float:
     """Return the relative spacing of an array's floats."""
-    return float(limits(array).eps)
+    return float(_limits(array).eps)
 
 
 def slack(array: Array) -> float:
@@ -63,7 +63,7 @@ def slack(array: Array) -> float:
 
 def tiny(array: Array) -> float:
     """Return a floor that is far below any size that matters, and far above underflow."""
-    return float(limits(array).tiny) ** 0.6
+    return float(_limits(array).tiny) ** 0.6
 
 
 def root(squares: Array) -> Array:

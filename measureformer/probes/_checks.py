@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from measureformer._base import is_concrete
+from measureformer._base import is_concrete, is_eager
 from measureformer.core import Cloud, Layer, Measure, unfrozen
 from measureformer.probes._maps import Map, precise, with_dtype
 
@@ -20,8 +20,7 @@ _NO_DERIVATIVE = ("differentiation", "do not support jvp", "forward-mode autodif
 
 def require_host(name: str, *values: Any, instead: str = "") -> None:
     """Raise if JAX is tracing any of `values`, or compiling the code that called."""
-    # Inside `jax.jit` even constants become tracers once they are touched.
-    if not is_concrete(values, jax.device_put(0.0)):
+    if not is_eager(values):
         raise _traced(name, instead)
 
 

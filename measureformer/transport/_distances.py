@@ -11,6 +11,7 @@ import numpy as np
 from measureformer._base import (
     float_limits,
     is_concrete,
+    is_eager,
     is_imitated,
     keeps_float64,
     platform,
@@ -110,8 +111,7 @@ def problem(
         0.0 if position_cost is None else position_cost, rtol, float(have_same_weights(mu, nu))
     )
     arrays = jax.tree.leaves((mu, nu))
-    # Inside `jax.jit` even constants become tracers once they are touched.
-    eager = is_concrete(arrays, parameters, jax.device_put(0.0))
+    eager = is_eager(arrays, parameters)
     eager = eager and all(getattr(array, "is_fully_addressable", True) for array in arrays)
 
     # Compiled code on a mesh does not gather the atoms onto one host, if it has the choice.

@@ -10,19 +10,12 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn_rules
 
 from measureformer import attend
 from tests.devices.targets import CARDS, EVERY, TPUS, on, planned_mib
+from tests.kernels.reference import first_order
 
 
 def shapes(n, heads, d, dtype="bfloat16", batch=()):
     vectors = jax.ShapeDtypeStruct((*batch, n, heads, d), dtype)
     return vectors, vectors, vectors, jax.ShapeDtypeStruct((*batch, n), "float32")
-
-
-def first_order(**options):
-    def derivatives(*primals):
-        out, push = jax.linearize(functools.partial(attend, **options), *primals)
-        return push(*primals), jax.linear_transpose(push, *primals)(out)
-
-    return derivatives
 
 
 def gradient(function):

@@ -62,6 +62,16 @@ def tangent(function, primals, tangents):
     return function(*moved).imag / step
 
 
+def first_order(**options):
+    """A program with the value, the tangent and the gradients of `attend`."""
+
+    def derivatives(*primals):
+        out, push = jax.linearize(functools.partial(attend, **options), *primals)
+        return push(*primals), jax.linear_transpose(push, *primals)(out)
+
+    return derivatives
+
+
 def assert_close(actual, expected, tolerance):
     """Agreement to `tolerance` times the largest expected entry."""
     actual, expected = np.asarray(actual, float), np.asarray(expected, float)

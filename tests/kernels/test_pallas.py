@@ -105,10 +105,7 @@ def test_the_gpu_kernels_in_their_interpreter(on_interpreted_hopper, dtype, mask
     ("dtype", "n", "d", "causal"), [(jnp.float32, 301, 100, True), (jnp.bfloat16, 5000, 3, False)]
 )
 def test_all_four_kernels_lower(platform, target, dtype, n, d, causal):
-    def derivatives(*primals):
-        out, push = jax.linearize(functools.partial(pallas, causal=causal), *primals)
-        return push(*primals), jax.linear_transpose(push, *primals)(out)
-
+    derivatives = reference.first_order(backend="pallas", causal=causal)
     batch = [np.stack([x, x]) for x in arrays(0, n, n, d=d, e=d, dtype=dtype)]
     text = (
         jax.jit(jax.vmap(derivatives)).trace(*batch).lower(lowering_platforms=(platform,)).as_text()
